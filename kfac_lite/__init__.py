@@ -1,0 +1,1 @@
+"""K-FAC for JAX and Flax as a drop-in Optax transformation."""
