@@ -1,0 +1,54 @@
+"""Argument checks and one-liners that the linear algebra shares."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+def square(matrix: ArrayLike) -> Array:
+    """Returns a stack of real square matrices, in float32 or wider."""
+    matrix = jnp.asarray(matrix)
+    if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
+        raise ValueError(
+            f"Expected square matrices of shape (..., n, n), got {matrix.shape}."
+        )
+    if jnp.iscomplexobj(matrix):
+        raise TypeError(f"Expected real matrices, got dtype {matrix.dtype}.")
+    return matrix.astype(jnp.promote_types(matrix.dtype, jnp.float32))
+
+
+def choose(name: str, value: object, allowed: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in allowed:
+        choices = ", ".join(map(repr, allowed))
+        raise ValueError(f"`{name}` must be one of {choices}; got {value!r}.")
+
+
+def add_diagonal(matrix: Array, value: ArrayLike) -> Array:
+    """Adds `value`, a scalar or one number per matrix, to the diagonals."""
+    value = jnp.asarray(value, matrix.dtype)[..., None, None]
+    return matrix + value * jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """Multiplies at full precision, which accelerators do not by default."""
+    return jnp.matmul(a, b, precision="highest")
+
+
+def nonzero(x: Array) -> Array:
+    """Replaces zeros with ones, to make a divisor."""
+    return jnp.where(x == 0, 1, x)
+
+
+def drop_rounding_noise(values: Array) -> Array:
+    """Zeroes the eigenvalues that rounding cannot tell from zero."""
+    cutoff = 8 * values.shape[-1] ** 0.5 * jnp.finfo(values.dtype).eps
+    return jnp.where(values <= cutoff * values.max(-1, keepdims=True), 0, values)
+
+
+def pseudo_power(values: Array, exponent: ArrayLike) -> Array:
+    """Raises to a power, leaving zero at zero where the power is negative."""
+    at_zero = jnp.asarray(exponent) == 0
+    result = jnp.where(values == 0, at_zero, nonzero(values) ** exponent)
+    return result.astype(values.dtype)

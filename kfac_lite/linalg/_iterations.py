@@ -1,0 +1,95 @@
+"""Newton-Schulz iterations, which need matrix products alone."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from kfac_lite.linalg._common import add_diagonal, matmul, nonzero
+
+_MAX_ROOT_STEPS = 50
+
+
+def _quintics(low: float, steps: int) -> list[tuple[float, float, float]]:
+    """Returns odd quintics whose composition maps [low, 1] close to 1.
+
+    Each is the best uniform approximation of 1 on the range of the one before
+    (Amsel et al., 2025, "The Polar Express"), found by Remez's exchange.
+    """
+    high, found = 1.0, []
+    for _ in range(steps):
+        # The margin above and the floor below leave room for bfloat16's rounding.
+        high *= 1.02
+        start = max(low, 0.04 * high)
+        points = np.linspace(start, high, 4)
+        for _ in range(20):
+            system = np.stack([points, points**3, points**5, [1, -1, 1, -1]], axis=1)
+            a, b, c, error = np.linalg.solve(system, np.ones(4))
+            points[1:3] = np.sort(np.sqrt(np.roots([5 * c, 3 * b, a]).real))
+        found.append((float(a), float(b), float(c)))
+        low, high = a * low + b * low**3 + c * low**5, 1 + error
+    return found
+
+
+def orthogonalize(
+    matrix: ArrayLike, steps: int = 5, dtype: DTypeLike | None = None
+) -> Array:
+    r"""Moves the singular values towards 1: :math:`U S V^T \mapsto U V^T`, roughly.
+
+    With five steps, singular values above 0.2% of the Frobenius norm end within 20%
+    of 1. Smaller ones grow but stay smaller, and a zero matrix stays zero.
+
+    Args:
+        matrix: Shape ``(..., m, n)``, at any scale.
+        steps: The number of iterations, each of three matrix products.
+        dtype: The type to iterate in. bfloat16 is accurate enough for an optimizer.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> orthogonalize(jnp.diag(jnp.array([3.0, -0.1])), steps=8).round(2)
+        Array([[ 1.,  0.],
+               [ 0., -1.]], dtype=float32)
+    """
+    x = jnp.asarray(matrix)
+    if x.ndim < 2:
+        raise ValueError(f"Expected matrices of shape (..., m, n), got {x.shape}.")
+    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    result_type, wide = x.dtype, x.shape[-2] <= x.shape[-1]
+    x /= nonzero(jnp.abs(x).max((-2, -1), keepdims=True))  # Or the norm underflows.
+    x /= nonzero(jnp.linalg.norm(x, axis=(-2, -1), keepdims=True))
+    x = x.astype(dtype or result_type)
+    for a, b, c in _quintics(2e-3, steps):
+        gram = x @ x.mT if wide else x.mT @ x
+        polynomial = add_diagonal(b * gram + c * (gram @ gram), a)
+        x = polynomial @ x if wide else x @ polynomial
+    return x.astype(result_type)
+
+
+def newton_schulz_inverse_root(matrix: Array) -> Array:
+    """Returns the inverse square root, or NaN where the iteration does not converge."""
+    # The largest row sum and the Frobenius norm both bound the largest eigenvalue.
+    scale = jnp.abs(matrix).sum(-1, keepdims=True).max(-2, keepdims=True)
+    norm = jnp.linalg.norm(matrix / scale, axis=(-2, -1), keepdims=True)
+    scale *= jnp.minimum(norm, 1)
+    y = matrix / scale
+    tolerance = jnp.finfo(y.dtype).eps ** 0.5
+
+    # The coupled form (Higham, 1997): y tends to the root and z to its inverse.
+    def iterate(carry: tuple) -> tuple:
+        step, y, z, _ = carry
+        product = matmul(z, y)
+        error = jnp.linalg.norm(add_diagonal(product, -1), axis=(-2, -1))
+        # While far off, a longer step lifts small eigenvalues 5 times, not 2.25.
+        gain = jnp.where(error > 0.9, jnp.where(step % 6 < 4, 2.25, 1), 1)
+        gain = gain.astype(y.dtype)[..., None, None]
+        factor = jnp.sqrt(gain) * add_diagonal(-0.5 * gain * product, 1.5)
+        return step + 1, matmul(y, factor), matmul(factor, z), error
+
+    def unfinished(carry: tuple) -> Array:
+        return (carry[0] < _MAX_ROOT_STEPS) & jnp.any(carry[3] > tolerance)
+
+    start = (0, y, add_diagonal(0 * y, 1), 0 * y[..., 0, 0] + 1)
+    _, _, z, error = jax.lax.while_loop(unfinished, iterate, start)
+    converged = (error <= tolerance)[..., None, None]
+    return jnp.where(converged, z / jnp.sqrt(scale), jnp.nan)

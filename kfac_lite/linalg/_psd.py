@@ -1,0 +1,141 @@
+"""Damped inverses, roots and powers of positive semi-definite matrices."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from kfac_lite.linalg._common import (
+    add_diagonal,
+    choose,
+    drop_rounding_noise,
+    matmul,
+    nonzero,
+    pseudo_power,
+    square,
+)
+from kfac_lite.linalg._iterations import newton_schulz_inverse_root
+
+
+def eigh(matrix: ArrayLike) -> tuple[Array, Array]:
+    """Returns the eigenvalues, ascending, and the eigenvectors, as columns.
+
+    Unlike `jnp.linalg.eigh`, this returns no negative eigenvalue, works at any scale
+    and in any float type, and never hands the solver a non-finite matrix: such a
+    matrix gets NaN eigenvalues and the identity as its eigenvectors.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> eigh(jnp.array([[2.0, 0.0], [0.0, -1e-9]]))[0]
+        Array([0., 2.], dtype=float32)
+    """
+    matrix = square(matrix)
+    finite = jnp.isfinite(matrix).all((-2, -1), keepdims=True)
+    matrix = jnp.where(finite, matrix, 0)
+    scale = nonzero(jnp.abs(matrix).max((-2, -1), keepdims=True))
+    values, vectors = jnp.linalg.eigh(matrix / scale)
+    values = jnp.maximum(values, 0) * scale[..., 0]
+    return jnp.where(finite[..., 0], values, jnp.nan), vectors
+
+
+def power(matrix: ArrayLike, exponent: ArrayLike, damping: ArrayLike = 0.0) -> Array:
+    r"""Returns :math:`(M + \lambda I)^p`, by eigendecomposition.
+
+    Without damping, eigenvalues below :math:`8 \sqrt{n} \epsilon` times the largest
+    count as zero and stay zero, so a negative power is that of the pseudo-inverse.
+
+    Args:
+        matrix: :math:`M`, shape ``(..., n, n)``.
+        exponent: :math:`p`.
+        damping: :math:`\lambda`, a scalar or one number per matrix.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> power(jnp.diag(jnp.array([4.0, 0.0])), -0.5)
+        Array([[0.5, 0. ],
+               [0. , 0. ]], dtype=float32)
+    """
+    values, vectors = eigh(matrix)
+    damping = jnp.asarray(damping, values.dtype)[..., None]
+    values = jnp.where(damping == 0, drop_rounding_noise(values), values + damping)
+    return matmul(vectors * pseudo_power(values, exponent)[..., None, :], vectors.mT)
+
+
+def inverse_cholesky(matrix: ArrayLike, damping: ArrayLike = 0.0) -> Array:
+    r"""Returns the lower triangular :math:`R` with :math:`R^T R = (M + \lambda I)^{-1}`.
+
+    :math:`R` whitens, but it is not the symmetric root; `inverse_root` is. Where the
+    damped matrix is not positive definite, the result is NaN.
+    """
+    lower = jnp.linalg.cholesky(add_diagonal(square(matrix), damping))
+    identity = add_diagonal(jnp.zeros_like(lower), 1)
+    return jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
+
+
+def inverse(
+    matrix: ArrayLike, damping: ArrayLike = 0.0, method: str = "cholesky"
+) -> Array:
+    r"""Returns :math:`(M + \lambda I)^{-1}`.
+
+    Args:
+        matrix: :math:`M`, shape ``(..., n, n)``.
+        damping: :math:`\lambda`, a scalar or one number per matrix.
+        method: ``"cholesky"`` is several times faster, and gives NaN where the
+            factorisation finds the damped matrix singular, as a zero matrix is.
+            ``"eigh"`` gives the pseudo-inverse there (see `power`).
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> inverse(jnp.diag(jnp.array([3.0, 0.0])), damping=1.0)
+        Array([[0.25, 0.  ],
+               [0.  , 1.  ]], dtype=float32)
+    """
+    choose("method", method, ("cholesky", "eigh"))
+    if method == "eigh":
+        return power(matrix, -1, damping)
+    root = inverse_cholesky(matrix, damping)
+    return matmul(root.mT, root)
+
+
+def solve(
+    matrix: ArrayLike,
+    rhs: ArrayLike,
+    damping: ArrayLike = 0.0,
+    method: str = "cholesky",
+) -> Array:
+    r"""Returns :math:`(M + \lambda I)^{-1} b`, with the conventions of `inverse`.
+
+    As in `jnp.linalg.solve`, `rhs` is one vector ``(n,)`` or matrices ``(..., n, k)``.
+    """
+    choose("method", method, ("cholesky", "eigh"))
+    matrix, rhs = square(matrix), jnp.asarray(rhs)
+    if rhs.ndim == 1:
+        return solve(matrix, rhs[:, None], damping, method)[..., 0]
+    if rhs.ndim == 0 or rhs.shape[-2] != matrix.shape[-1]:
+        raise ValueError(
+            f"`rhs` must have shape (n,) or (..., n, k) with n = {matrix.shape[-1]}; "
+            f"got {rhs.shape}."
+        )
+    if method == "eigh":
+        return matmul(inverse(matrix, damping, method), rhs)
+    lower = jnp.linalg.cholesky(add_diagonal(matrix, damping))
+    return jax.scipy.linalg.cho_solve((lower, True), rhs)
+
+
+def inverse_root(
+    matrix: ArrayLike, damping: ArrayLike = 0.0, method: str = "eigh"
+) -> Array:
+    r"""Returns the symmetric :math:`(M + \lambda I)^{-1/2}`.
+
+    Args:
+        matrix: :math:`M`, shape ``(..., n, n)``.
+        damping: :math:`\lambda`, a scalar or one number per matrix.
+        method: ``"eigh"`` gives the pseudo-inverse's root for a singular matrix.
+            ``"newton_schulz"`` uses matrix products alone, which suits accelerators.
+            It needs a positive definite damped matrix, and gives NaN where it does
+            not converge.
+    """
+    choose("method", method, ("eigh", "newton_schulz"))
+    if method == "eigh":
+        return power(matrix, -0.5, damping)
+    return newton_schulz_inverse_root(add_diagonal(square(matrix), damping))
