@@ -42,7 +42,7 @@ class ConvNet(nn.Module):
 
 
 class ResNet(nn.Module):
-    """One convolution and one residual block a stage: `(batch, 28, 28, 1)` to ten logits."""
+    """A convolution and a residual block a stage: `(batch, 28, 28, 1)` to logits."""
 
     widths: Sequence[int] = (32, 64, 128)
 
@@ -76,7 +76,8 @@ class Block(nn.Module):
             dense(width, name)(y).reshape(batch, time, self.heads, -1)
             for name in ("query", "key", "value")
         )
-        y = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        causal = jnp.tri(time, dtype=bool)
+        y = nn.dot_product_attention(q, k, v, mask=causal, force_fp32_for_softmax=True)
         x = x + dense(width, "out")(y.reshape(x.shape))
         y = nn.LayerNorm(dtype=self.dtype, name="mlp_norm")(x)
         return x + dense(width, "down")(nn.gelu(dense(4 * width, "up")(y)))
