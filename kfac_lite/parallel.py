@@ -73,25 +73,27 @@ def device_key(key: jax.Array, axis_name: Hashable | None) -> jax.Array:
     return key
 
 
-def replicate(tree: Any, devices: Sequence[Any] | None = None) -> Any:
+def replicate(
+    tree: Any, devices: Sequence[Any] | None = None, *, axis_name: str = "batch"
+) -> Any:
     """Copies a pytree to each device, along a new leading axis, as ``pmap`` expects.
 
     Args:
         tree: What to copy.
         devices: Devices of this process; by default all of them.
+        axis_name: The name that ``pmap`` will be given. With another, ``pmap`` compiles
+            a second time when it is passed its own results.
 
     Examples:
         >>> replicate({"w": jnp.ones(3)}, jax.local_devices()[:1])["w"].shape
         (1, 3)
     """
     devices = jax.local_devices() if devices is None else devices
-    sharding = _one_row_each(devices)
+    sharding = _one_row_each(devices, axis_name)
 
     def copy(leaf: Any) -> jax.Array:
         row = jnp.asarray(leaf)[None]
-        rows = [jax.device_put(row, device) for device in devices]
-        shape = (len(devices), *row.shape[1:])
-        return jax.make_array_from_single_device_arrays(shape, sharding, rows)
+        return _from_copies(row, (len(devices), *row.shape[1:]), sharding)
 
     return jax.tree.map(copy, tree)
 
@@ -213,11 +215,19 @@ class Staged:
         All processes must pass the same values.
         """
         if self.mode == "pmap":
-            return replicate(tree, self.__local_devices)
+            return replicate(tree, self.__local_devices, axis_name=self.axis_name)
         tree = jax.tree.map(jnp.array, tree)
         if self.mesh is None:
             return tree
-        return jax.device_put(tree, NamedSharding(self.mesh, PartitionSpec()))
+        sharding = NamedSharding(self.mesh, PartitionSpec())
+
+        def copy(leaf: jax.Array) -> jax.Array:
+            if sharding.is_fully_addressable or not leaf.is_fully_addressable:
+                return jax.device_put(leaf, sharding)
+            # `device_put` refuses to spread keys, NaNs or committed arrays over hosts.
+            return _from_copies(leaf, leaf.shape, sharding)
+
+        return jax.tree.map(copy, tree)
 
     def shard(self, batch: Any) -> Any:
         """Splits the leading axis of this process's part of a batch among its devices.
@@ -240,7 +250,8 @@ class Staged:
                 )
             if self.mesh is None:
                 parts = leaf.reshape(count, shape[0] // count, *shape[1:])
-                return jax.device_put(parts, _one_row_each(self.__local_devices))
+                rows = _one_row_each(self.__local_devices, self.axis_name)
+                return jax.device_put(parts, rows)
             sharding = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
             if sharding.is_fully_addressable:
                 return jax.device_put(leaf, sharding)
@@ -401,10 +412,17 @@ def _pmap(
     return run
 
 
-def _one_row_each(devices: Sequence[Any]) -> NamedSharding:
-    return NamedSharding(
-        Mesh(np.array(devices), ("devices",)), PartitionSpec("devices")
-    )
+def _one_row_each(devices: Sequence[Any], axis_name: str) -> NamedSharding:
+    mesh = Mesh(np.array(devices), (axis_name,))
+    return NamedSharding(mesh, PartitionSpec(axis_name))
+
+
+def _from_copies(
+    shard: jax.Array, shape: tuple[int, ...], sharding: NamedSharding
+) -> jax.Array:
+    """Returns the array of which every device in this process holds ``shard``."""
+    copies = [jax.device_put(shard, device) for device in sharding.mesh.local_devices]
+    return jax.make_array_from_single_device_arrays(shape, sharding, copies)
 
 
 def _bound_axes(axis_name: Hashable | None) -> tuple[Hashable, ...]:

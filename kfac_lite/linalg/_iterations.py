@@ -37,7 +37,7 @@ def orthogonalize(
 ) -> Array:
     r"""Moves the singular values towards 1: :math:`U S V^T \mapsto U V^T`, roughly.
 
-    With five steps, singular values above 0.2% of the Frobenius norm end within 20%
+    With five steps, singular values above 0.2% of the Frobenius norm end within 5%
     of 1. Smaller ones grow but stay smaller, and a zero matrix stays zero.
 
     Args:
@@ -73,23 +73,26 @@ def newton_schulz_inverse_root(matrix: Array) -> Array:
     norm = jnp.linalg.norm(matrix / scale, axis=(-2, -1), keepdims=True)
     scale *= jnp.minimum(norm, 1)
     y = matrix / scale
-    tolerance = jnp.finfo(y.dtype).eps ** 0.5
 
     # The coupled form (Higham, 1997): y tends to the root and z to its inverse.
     def iterate(carry: tuple) -> tuple:
-        step, y, z, _ = carry
+        step, y, z, _, before = carry
         product = matmul(z, y)
         error = jnp.linalg.norm(add_diagonal(product, -1), axis=(-2, -1))
         # While far off, a longer step lifts small eigenvalues 5 times, not 2.25.
-        gain = jnp.where(error > 0.9, jnp.where(step % 6 < 4, 2.25, 1), 1)
-        gain = gain.astype(y.dtype)[..., None, None]
+        gain = jnp.where((error > 0.9) & (step % 6 < 4), 2.25, 1).astype(y.dtype)
+        gain = gain[..., None, None]
         factor = jnp.sqrt(gain) * add_diagonal(-0.5 * gain * product, 1.5)
-        return step + 1, matmul(y, factor), matmul(factor, z), error
+        # The error squares at each step, until rounding stops it.
+        stalled = (error < 0.1) & (error > before / 2)
+        done = stalled | (error < jnp.finfo(y.dtype).eps ** 0.5)
+        return step + 1, matmul(y, factor), matmul(factor, z), done, error
 
     def unfinished(carry: tuple) -> Array:
-        return (carry[0] < _MAX_ROOT_STEPS) & jnp.any(carry[3] > tolerance)
+        step, _, _, done, error = carry
+        return (step < _MAX_ROOT_STEPS) & jnp.any(~done & jnp.isfinite(error))
 
-    start = (0, y, add_diagonal(0 * y, 1), 0 * y[..., 0, 0] + 1)
-    _, _, z, error = jax.lax.while_loop(unfinished, iterate, start)
-    converged = (error <= tolerance)[..., None, None]
-    return jnp.where(converged, z / jnp.sqrt(scale), jnp.nan)
+    one = jnp.ones_like(y[..., 0, 0])
+    start = (0, y, add_diagonal(jnp.zeros_like(y), 1), one == 0, one)
+    _, _, z, done, _ = jax.lax.while_loop(unfinished, iterate, start)
+    return jnp.where(done[..., None, None], z / jnp.sqrt(scale), jnp.nan)

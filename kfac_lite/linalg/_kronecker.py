@@ -78,7 +78,7 @@ def kron_eigen_multiply(
         precision: That of the matrix products.
     """
     x = kron_multiply(bases, x, transpose=True, precision=precision)
-    scale = eigenvalues.ravel() if x.ndim == 1 else eigenvalues
+    scale = eigenvalues.reshape(x.shape) if eigenvalues.size == x.size else eigenvalues
     return kron_multiply(bases, x * scale, precision=precision)
 
 
@@ -107,16 +107,21 @@ def pi_adjusted_factors(
     choose("norm", norm, ("trace", "frobenius", "spectral"))
     matrices = [square(factor) for factor in factors]
     norms = [_norm(matrix, norm) for matrix in matrices]
-    root = 1 / len(matrices)
+    vanishes, shares = pi_shares(norms, damping)
+    return [
+        add_diagonal(jnp.where(vanishes[..., None, None], 0, matrix), share)
+        for matrix, share in zip(matrices, shares)
+    ]
+
+
+def pi_shares(norms: Sequence[Array], damping: ArrayLike) -> tuple[Array, list[Array]]:
+    """Returns whether the product vanishes, and each factor's share of the damping."""
+    root = 1 / len(norms)
     # Roots come first, so that the product of the norms cannot overflow.
     size = jnp.asarray(math.prod(c**root for c in norms))
     share = jnp.asarray(damping) ** root
-    return [
-        add_diagonal(
-            jnp.where(size[..., None, None] == 0, 0, matrix),
-            jnp.where(size == 0, share, c * share / nonzero(size)),
-        )
-        for matrix, c in zip(matrices, norms)
+    return size == 0, [
+        jnp.where(size == 0, share, c * share / nonzero(size)) for c in norms
     ]
 
 

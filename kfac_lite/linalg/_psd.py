@@ -119,6 +119,8 @@ def solve(
     if method == "eigh":
         return matmul(inverse(matrix, damping, method), rhs)
     lower = jnp.linalg.cholesky(add_diagonal(matrix, damping))
+    # With one axis fewer than the stack, `rhs` could be mistaken for vectors.
+    rhs = jnp.expand_dims(rhs, range(lower.ndim - rhs.ndim))
     return jax.scipy.linalg.cho_solve((lower, True), rhs)
 
 

@@ -1,0 +1,40 @@
+"""The fallback for matrices: Tensor Normal Training (Ren and Goldfarb, 2021)."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_lite import linalg
+from kfac_lite._blocks import kronecker
+from kfac_lite._blocks.base import Block, Factor, Factors, second_moment
+
+
+class Tnt(Block):
+    """One factor an axis: the gradient contracted with itself over the others."""
+
+    kind = "tnt"
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        return tuple(
+            Factor(f"axis{i}", n, n > self.limit)
+            for i, n in enumerate(self.shape)
+            if n > 1
+        )
+
+    def measure_gradient(
+        self, gradient: Array, precision: jax.lax.PrecisionLike
+    ) -> Factors:
+        x = self.take({self.leaf: gradient})
+        return {
+            f.name: second_moment(
+                jnp.moveaxis(x, axis, -1).reshape(1, -1, f.size), f.diagonal, precision
+            )
+            for axis, f in enumerate(self.factors, 1)
+        }
+
+    def finish(self, sums: Factors) -> tuple[Factors, Array]:
+        # Each factor takes a root of the scale, as the whole of it could overflow.
+        roots = [kronecker.trace(x).sum() ** (1 / len(sums)) for x in sums.values()]
+        scale = linalg.tnt_scale([root.reshape(1, 1) for root in roots])
+        return super().finish({name: x * scale for name, x in sums.items()})

@@ -1,0 +1,1 @@
+"""Estimates of curvature, and exact products with it."""

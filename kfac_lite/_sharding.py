@@ -1,0 +1,65 @@
+"""Lets code written for one device pass JAX's checks of sharding types."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+
+def mesh_of(tree: Any) -> AbstractMesh | None:
+    """Returns the mesh over which the compiler partitions these arrays, if any."""
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree)]
+    for mesh in (*meshes, jax.sharding.get_abstract_mesh()):
+        if not mesh.empty and not mesh.are_all_axes_manual:
+            return mesh
+    return None
+
+
+def automatic(function: Callable[..., Any], *args: Any, like: Any = None) -> Any:
+    """Calls `function`, leaving shardings to the compiler even on an explicit mesh.
+
+    Results are sharded as the arrays in `like` are, or else replicated. `function`
+    may not close over sharded arrays.
+    """
+    mesh = mesh_of(args)
+    if mesh is None or not mesh.explicit_axes:
+        return function(*args)
+    specs: Any = PartitionSpec()
+    if like is not None:
+        specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(
+            function, axes=mesh.explicit_axes, out_sharding=specs
+        )(*args)
+
+
+def replicated(tree: Any, beside: Sequence[Any]) -> Any:
+    """Puts a copy of `tree` on each device of the mesh that holds `beside`."""
+    for x in beside:
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+            if isinstance(x.sharding, NamedSharding):
+                return jax.device_put(tree, x.sharding.update(spec=PartitionSpec()))
+        elif (mesh := jax.typeof(x).sharding.mesh).are_all_axes_explicit:
+            return jax.sharding.reshard(tree, NamedSharding(mesh, PartitionSpec()))
+    return tree
+
+
+def varying(x: Any) -> frozenset[Hashable]:
+    """Returns the mapped axes along which `shard_map` knows that `x` varies."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def checked(axes: Sequence[Hashable]) -> frozenset[Hashable]:
+    """Returns those of the mapped axes for which `check_vma` is on."""
+    return frozenset(axis for axis in axes if varying(jax.lax.axis_index(axis)))
+
+
+def vary(tree: Any, axes: frozenset[Hashable]) -> Any:
+    """Marks arrays as varying, so that their gradients are not summed over devices."""
+
+    def one(x: Any) -> Any:
+        missing = tuple(axes - varying(x))
+        return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(one, tree) if axes else tree

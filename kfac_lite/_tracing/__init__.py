@@ -1,0 +1,1 @@
+"""Finds which parameters form which layers, and runs the model with taps on them."""

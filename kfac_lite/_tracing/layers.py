@@ -1,0 +1,120 @@
+"""Decides, from all the uses of each parameter, which block can be proved right."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+
+from kfac_lite._tracing import layout
+from kfac_lite._tracing.graph import Graph
+from kfac_lite._tracing.layout import Layout
+from kfac_lite._tracing.records import Node, Use
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """The parameters of one block, and the places where they act.
+
+    Attributes:
+        kind: The kind of block.
+        leaf: The index of the kernel, or of the only parameter.
+        kernel: Where the kernel lies, or None if the block is the whole parameter.
+        bias: Where the folded bias lies.
+        uses: Empty for a fallback.
+        reason: Why it is a fallback.
+    """
+
+    kind: str
+    leaf: int
+    kernel: Layout | None = None
+    bias: Layout | None = None
+    uses: tuple[Use, ...] = ()
+    reason: str | None = None
+
+
+def fallback(leaf: int, shape: Sequence[int], reason: str | None) -> Layer:
+    axes = sum(n > 1 for n in shape)
+    is_matrix = axes > 1 or (axes == 1 and len(shape) == 2)
+    return Layer("tnt" if is_matrix else "diagonal", leaf, reason=reason)
+
+
+def ancestors(
+    roots: Iterable[Node], cut: Collection[tuple[Node, Node]] = ()
+) -> set[Node]:
+    """Returns the values that a gradient reaches from `roots` without `cut` edges."""
+    seen = set(roots)
+    todo = list(seen)
+    while todo:
+        node = todo.pop()
+        for parent in node.parents:
+            if parent not in seen and (node, parent) not in cut:
+                seen.add(parent)
+                todo.append(parent)
+    return seen
+
+
+def resolve(
+    graph: Graph, live: set[Node], shapes: dict[int, tuple[int, ...]], idle: str
+) -> list[Layer]:
+    """Returns the layers that cover the parameters in `shapes`, in their order.
+
+    Args:
+        graph: What the model does.
+        live: The values that matter. Uses that yield any other are ignored.
+        shapes: The parameters, by index.
+        idle: The reason to give for a parameter with no use that matters.
+    """
+    uses = collections.defaultdict(list)
+    for use in graph.uses:
+        if use.node in live:
+            uses[use.piece.source].append(use)
+    reasons = {s.leaf: s.reason for s in reversed(graph.strays) if s.node in live}
+
+    layers: list[Layer] = []
+    for leaf, shape in shapes.items():
+        kinds = sorted({use.kind for use in uses[leaf]})
+        pooled = collections.defaultdict(list)
+        for use in uses[leaf]:
+            pooled[use.layout].append(use)
+        if leaf in reasons or not kinds:
+            layers.append(fallback(leaf, shape, reasons.get(leaf, idle)))
+        elif len(kinds) > 1:
+            reason = f"is tied between layers of different kinds ({', '.join(kinds)})"
+            layers.append(fallback(leaf, shape, reason))
+        elif kinds == ["scale_and_shift"]:
+            layers.append(Layer(kinds[0], leaf, uses=tuple(uses[leaf])))
+        elif layout.tile(list(pooled)):
+            layers += [
+                Layer(kinds[0], leaf, kernel, uses=tuple(group))
+                for kernel, group in pooled.items()
+            ]
+        else:
+            reason = "is used only in part, or in arrangements that disagree"
+            layers.append(fallback(leaf, shape, reason))
+    return _fold_biases(layers, live)
+
+
+def _fold_biases(layers: list[Layer], live: set[Node]) -> list[Layer]:
+    readers = collections.Counter(parent for node in live for parent in node.parents)
+    offers = collections.defaultdict(list)
+    for i, layer in enumerate(layers):
+        # An output that is also read without its bias has another gradient.
+        biases = [
+            use.bias
+            for use in layer.uses
+            if use.bias and all(readers[node] == 1 for node in use.bias.path)
+        ]
+        if len(biases) == len(layer.uses) and len({b.layout for b in biases}) == 1:
+            offers[biases[0].layout.leaf].append((i, biases))
+
+    result: list[Layer | None] = list(layers)
+    for j, layer in enumerate(layers):
+        takers = offers[layer.leaf]
+        if layer.kind != "scale_and_shift" or not takers:
+            continue
+        additions = {bias.addition for _, biases in takers for bias in biases}
+        places = [biases[0].layout for _, biases in takers]
+        if additions == set(layer.uses) and layout.tile(places):
+            result[j] = None
+            for (i, _), place in zip(takers, places):
+                result[i] = dataclasses.replace(layers[i], bias=place)
+    return [layer for layer in result if layer]

@@ -1,0 +1,109 @@
+"""Traces a user's loss into a `Model`."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+
+from kfac_lite._tracing import layers, parameters, views
+from kfac_lite._tracing.graph import Graph
+from kfac_lite._tracing.layers import Layer
+from kfac_lite._tracing.loss import Loss
+from kfac_lite._tracing.parameters import Packed, PyTree
+from kfac_lite._tracing.records import Mark, Node
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A traced loss, with its layers and its likelihoods.
+
+    Attributes:
+        jaxpr: Maps the parameters' leaves and then the batch's arrays to the loss.
+        layers: They cover each owned parameter exactly once.
+        marks: The marked terms that make up the Fisher.
+        priors: Marked terms of the parameters alone, which count as penalties.
+        unmarked: Why there are no marks, if there are none.
+        couplings: See `Graph`.
+    """
+
+    jaxpr: Any
+    layers: tuple[Layer, ...]
+    marks: tuple[Mark, ...]
+    priors: tuple[Mark, ...]
+    unmarked: str
+    couplings: tuple[int, ...]
+
+    def require_marks(self, needed_by: str, otherwise: str = "") -> None:
+        if not self.marks:
+            raise ValueError(
+                f"{needed_by} needs a marked loss, but {self.unmarked}{otherwise}."
+            )
+
+
+def trace(
+    loss_fn: Loss,
+    params: PyTree,
+    batch: Packed,
+    *,
+    empirical: bool = False,
+    owned: Collection[int] | None = None,
+    axis_env: Sequence[tuple[Any, int]] | None = None,
+) -> Model:
+    """Traces `loss_fn`, for which shapes are enough.
+
+    Args:
+        loss_fn: The user's.
+        params: Every parameter.
+        batch: One batch.
+        empirical: Whether layers count by reaching the loss, not its marked terms.
+        owned: The indices of the parameters that need blocks, if not all do.
+        axis_env: Mapped axes that the loss may name but that are not bound here.
+    """
+    leaves, treedef = jax.tree.flatten(params)
+    shapes = parameters.shapes(params, owned)
+
+    def flat_loss(leaves: list[Any], arrays: tuple[Any, ...]) -> jax.Array:
+        return loss_fn(treedef.unflatten(leaves), batch.unpack(arrays))
+
+    with jax.disable_jit(False):  # A mark is a jit.
+        jaxpr = jax.make_jaxpr(flat_loss, axis_env=axis_env)(leaves, batch.arrays)
+
+    graph = Graph([math.prod(shapes.get(i, ())) for i in range(len(leaves))])
+    inputs = [
+        Node(view=(views.whole(i, shapes[i]),) if i in shapes else None)
+        for i in range(len(leaves))
+    ]
+    (output,) = graph.walk(jaxpr, inputs + [Node(data=True) for _ in batch.arrays])
+    loss = graph.settle(output, "is itself the loss")
+
+    reached = layers.ancestors([loss])
+    found = [m for m in graph.marks if m.node in reached and math.prod(m.shape)]
+    marks = [mark for mark in found if mark.node.data or not loss.data]
+    unmarked = (
+        "`loss_fn` uses no function from `kfac_lite.losses` on its predictions. Take "
+        "the loss from there instead of from optax"
+    )
+    if graph.hidden_mark:
+        marks, unmarked = (
+            [],
+            (
+                "`loss_fn` calls `kfac_lite.losses` inside a `shard_map`, a `while_loop` "
+                "or a custom derivative, where it cannot be followed. Move the call out"
+            ),
+        )
+    if marks and not empirical:
+        live = layers.ancestors(mark.predictions for mark in marks)
+        idle = "reaches no loss from `kfac_lite.losses`"
+    else:
+        live = layers.ancestors([loss], cut=graph.penalties)
+        idle = "is not applied to the batch"
+    return Model(
+        jaxpr,
+        tuple(layers.resolve(graph, live, shapes, idle)),
+        tuple(marks),
+        tuple(mark for mark in found if mark not in marks),
+        unmarked,
+        tuple(graph.couplings),
+    )

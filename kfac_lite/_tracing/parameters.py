@@ -1,0 +1,118 @@
+"""Names a model's parameters, and separates a batch's arrays from its settings."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import GetAttrKey, keystr
+
+PyTree = Any
+
+
+def paths(params: PyTree) -> list[str]:
+    """Returns each leaf's path, as users see it."""
+    return [
+        keystr(path, simple=True, separator="/")
+        for path, _ in jax.tree.leaves_with_path(params)
+    ]
+
+
+def names(params: PyTree) -> list[str]:
+    """Returns each leaf's unique name in the optimizer's state.
+
+    NNX's parameters are `Variable`s at `init` and bare arrays at `update`, so a
+    trailing ``.value`` is dropped.
+    """
+    found: dict[str, None] = {}
+    for path, _ in jax.tree.leaves_with_path(params):
+        if path and path[-1] == GetAttrKey("value"):
+            path = path[:-1]
+        name = keystr(path, simple=True, separator="/") or "params"
+        while name in found:
+            name += "'"
+        found[name] = None
+    return list(found)
+
+
+def shapes(
+    params: PyTree, owned: Collection[int] | None = None
+) -> dict[int, tuple[int, ...]]:
+    """Returns each owned, non-empty leaf's shape by its index, if its type will do."""
+    every = {}
+    for i, (path, leaf) in enumerate(zip(paths(params), jax.tree.leaves(params))):
+        if owned is not None and i not in owned:
+            continue
+        every[i] = tuple(getattr(leaf, "shape", ()))
+        dtype = getattr(
+            leaf, "dtype", np.dtype(float if type(leaf) is float else object)
+        )
+        if jnp.issubdtype(dtype, jnp.complexfloating):
+            raise TypeError(
+                f"Parameter '{path}' is complex, and K-FAC needs real numbers. Store "
+                "its two parts as real arrays, or give it to another optimizer with "
+                "`optax.partition`."
+            )
+        if not jnp.issubdtype(dtype, jnp.floating):
+            found = getattr(leaf, "dtype", type(leaf).__name__)
+            raise TypeError(
+                f"Parameter '{path}' is not a floating-point array (found {found}). "
+                "Move it out of `params`, or hide it with `optax.masked`."
+            )
+    return {i: shape for i, shape in every.items() if 0 not in shape}
+
+
+def leaves_like(
+    tree: PyTree,
+    expected: Sequence[str],
+    expected_shapes: Sequence[tuple[int, ...]],
+    argument: str,
+) -> list[jax.Array]:
+    """Returns the leaves of a tree that must have the parameters' names and shapes."""
+    found = dict(zip(names(tree), map(jnp.asarray, jax.tree.leaves(tree))))
+    for name, shape in zip(expected, expected_shapes):
+        if name not in found or found[name].shape != shape:
+            problem = (
+                f"has shape {found[name].shape}" if name in found else "is missing"
+            )
+            raise ValueError(
+                f"`{argument}` must be shaped like the parameters, but '{name}' "
+                f"{problem}. The parameter has shape {shape}."
+            )
+    if extra := found.keys() - set(expected):
+        raise ValueError(
+            f"`{argument}` must be shaped like the parameters, but it also has "
+            f"'{min(extra)}'."
+        )
+    return [found[name] for name in expected]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """Any pytree as a pytree of arrays, with its other leaves held static."""
+
+    arrays: tuple[Any, ...]
+    others: tuple[tuple[int, Any], ...] = dataclasses.field(metadata={"static": True})
+    treedef: Any = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "Packed":
+        leaves, treedef = jax.tree.flatten(tree)
+        arrays = tuple(x for x in leaves if _is_array(x))
+        others = tuple((i, x) for i, x in enumerate(leaves) if not _is_array(x))
+        return cls(arrays, others, treedef)
+
+    def unpack(self, arrays: Sequence[Any] | None = None) -> PyTree:
+        leaves = list(self.arrays if arrays is None else arrays)
+        for i, leaf in self.others:
+            leaves.insert(i, leaf)
+        return self.treedef.unflatten(leaves)
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSU"
+    return isinstance(leaf, float | jax.Array | jax.ShapeDtypeStruct)
