@@ -1,0 +1,1 @@
+"""Races to a target in seconds, and measurements of what a step costs."""

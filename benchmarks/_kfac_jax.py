@@ -1,0 +1,104 @@
+"""DeepMind's kfac-jax as a contestant.
+
+Its step is inlined into the same single program as everyone else's, so it pays for no
+second dispatch and never reads its step counter back from the device.
+
+Options are `adaptive` (rate, momentum and damping), `damping`, `momentum`, and any
+keyword of `kfac_jax.Optimizer`.
+"""
+
+import importlib.util
+import math
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import optax
+
+from benchmarks._workloads import Workload
+
+
+def installed() -> bool:
+    return importlib.util.find_spec("kfac_jax") is not None
+
+
+def has_rate(options: Mapping[str, Any]) -> bool:
+    return not options.get("adaptive")
+
+
+def defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    if options.get("adaptive"):
+        return {"damping": 1.0}
+    return {"damping": 1e-3, "momentum": 0.9, "norm_constraint": 1e-3}
+
+
+def phases(options: Mapping[str, Any]) -> list[int]:
+    """For each step of the cycle, the first step that runs the same program."""
+    curvature = options.get("curvature_update_period", 1)
+    adaptive = options.get("adaptive")
+    damping = options.get("damping_adaptation_interval", 5) if adaptive else 1
+    work = [
+        (step % curvature == 0, (step + 1) % damping == 0)
+        for step in range(math.lcm(curvature, damping))
+    ]
+    return [work.index(kind) for kind in work]
+
+
+def build(
+    workload: Workload, rate: optax.Schedule, options: Mapping[str, Any]
+) -> tuple[Any, Any]:
+    import kfac_jax
+
+    keywords = {"l2_reg": 0.0, "num_burnin_steps": 0, **options}
+    damping = keywords.pop("damping")
+    if keywords.pop("adaptive", False):
+        keywords.update(
+            use_adaptive_learning_rate=True,
+            use_adaptive_momentum=True,
+            use_adaptive_damping=True,
+            initial_damping=damping,
+        )
+    else:
+        momentum = keywords.pop("momentum")
+        keywords.update(
+            learning_rate_schedule=rate,
+            momentum_schedule=lambda step: momentum,
+            damping_schedule=lambda step: damping,
+        )
+    loss_fn = workload.loss_fn(_registered_losses(kfac_jax))
+    optimizer = kfac_jax.Optimizer(jax.value_and_grad(loss_fn), **keywords)
+
+    def init(params: Any) -> Any:
+        return optimizer.init(params, jax.random.key(0), workload.example_batch)
+
+    def step(params: Any, state: Any, batch: Any, key: jax.Array, phase: int) -> Any:
+        init(params)  # It finds the layers here. The unused state is compiled away.
+        params, state, _ = optimizer.step(
+            params, state, key, batch=batch, global_step_int=phase
+        )
+        return params, state
+
+    return init, step
+
+
+def _registered_losses(kfac_jax: Any) -> Any:
+    """Optax's losses, each telling kfac-jax about its likelihood."""
+
+    def sigmoid(logits: jax.Array, labels: jax.Array) -> Any:
+        kfac_jax.register_sigmoid_cross_entropy_loss(logits, labels)
+        return optax.losses.sigmoid_binary_cross_entropy(logits, labels)
+
+    def softmax(logits: jax.Array, labels: jax.Array) -> Any:
+        # kfac-jax divides by the batch size only; the workloads also average over time.
+        kfac_jax.register_softmax_cross_entropy_loss(
+            logits.reshape(-1, logits.shape[-1]),
+            labels.reshape(-1),
+            weight=len(labels) / labels.size,
+        )
+        return optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+    return types.SimpleNamespace(
+        sigmoid_binary_cross_entropy=sigmoid,
+        softmax_cross_entropy_with_integer_labels=softmax,
+    )
