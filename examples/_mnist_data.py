@@ -27,6 +27,13 @@ class Mnist(NamedTuple):
     test_images: np.ndarray
     test_labels: np.ndarray
 
+    def splits(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Images and int32 labels, under `"train"` and `"test"`."""
+        return {
+            "train": (self.train_images, self.train_labels.astype(np.int32)),
+            "test": (self.test_images, self.test_labels.astype(np.int32)),
+        }
+
 
 def load(data_dir: str | None) -> Mnist:
     """Reads the four files in `data_dir`, or the bundled subset given `None`."""

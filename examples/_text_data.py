@@ -1,5 +1,6 @@
 """Reads a UTF-8 text as one token a character."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,3 +40,8 @@ def load(path: str | None) -> Text:
     tokens = np.fromiter(map(token_of.__getitem__, text), np.int32, len(text))
     split = len(tokens) * 9 // 10
     return Text(tokens[:split], tokens[split:], alphabet)
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would otherwise obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: ascii(m[0])[1:-1], text)

@@ -1,0 +1,88 @@
+import gzip
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from examples import _mnist_data
+
+
+@pytest.fixture(scope="session")
+def idx():
+    """Encodes an array as the bytes of an IDX file."""
+
+    def encode(array):
+        sizes = b"".join(size.to_bytes(4, "big") for size in np.shape(array))
+        return bytes([0, 0, 8, np.ndim(array)]) + sizes + np.uint8(array).tobytes()
+
+    return encode
+
+
+@pytest.fixture(scope="session")
+def few_digits():
+    """A few hundred real digits, by file name."""
+    arrays = zip(_mnist_data.load(None), (400, 400, 100, 100))
+    return {name: a[:n] for name, (a, n) in zip(_mnist_data.FILES, arrays)}
+
+
+@pytest.fixture(scope="session")
+def data_flag(tmp_path_factory, few_digits, idx):
+    folder = tmp_path_factory.mktemp("digits")
+    for name, array in few_digits.items():
+        (folder / f"{name}.gz").write_bytes(gzip.compress(idx(array)))
+    return f"--data_dir={folder}"
+
+
+@pytest.fixture(scope="session")
+def tiny(data_flag):
+    """A command line for a very small autoencoder."""
+    sizes = ["--config.widths=4", "--config.batch_size=16", "--config.eval_every=2"]
+    return ["autoencoder", data_flag, "--steps=6", *sizes]
+
+
+@pytest.fixture(scope="session")
+def metrics():
+    def read(folder):
+        lines = (folder / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line, parse_constant=pytest.fail) for line in lines]
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def events():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def read(folder):
+        return EventAccumulator(str(folder / "tensorboard"), {"histograms": 0}).Reload()
+
+    return read
+
+
+@pytest.fixture
+def launch():
+    """Starts `python -m examples.NAME`, compiling as the tests' own process does."""
+    processes = []
+
+    def start(name, *flags, **environment):
+        settings = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+        processes.append(
+            subprocess.Popen(
+                [sys.executable, "-m", f"examples.{name}", *flags],
+                cwd=Path(__file__).parents[2],
+                env={**os.environ, **settings, **environment},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+        )
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
