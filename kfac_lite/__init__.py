@@ -1,1 +1,30 @@
-"""K-FAC for JAX and Flax as a drop-in Optax transformation."""
+"""K-FAC for JAX, as a drop-in `optax.GradientTransformation`."""
+
+from kfac_lite import accumulators, baselines, linalg, losses, parallel, summaries, tree
+from kfac_lite._curvature.curvature import Curvature, estimate_curvature
+from kfac_lite._curvature.description import describe
+from kfac_lite._curvature.products import ggn_vector_product, hessian_vector_product
+from kfac_lite._optimizer.adaptive import adaptive_kfac
+from kfac_lite._optimizer.diagnostics import diagnostics
+from kfac_lite._optimizer.train_state import TrainState
+from kfac_lite._optimizer.transforms import kfac, scale_by_kfac
+
+__all__ = [
+    "Curvature",
+    "TrainState",
+    "accumulators",
+    "adaptive_kfac",
+    "baselines",
+    "describe",
+    "diagnostics",
+    "estimate_curvature",
+    "ggn_vector_product",
+    "hessian_vector_product",
+    "kfac",
+    "linalg",
+    "losses",
+    "parallel",
+    "scale_by_kfac",
+    "summaries",
+    "tree",
+]

@@ -45,9 +45,29 @@ def replicated(tree: Any, beside: Sequence[Any]) -> Any:
     return tree
 
 
+def keep_replicated(tree: Any, mesh: AbstractMesh | None) -> Any:
+    """Stops the compiler from sharding `tree`, which would change a step's signature."""
+    if mesh is None or not mesh.are_all_axes_auto:
+        return tree
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def shard_like(tree: Any, like: Any) -> Any:
+    """Has the compiler shard `tree` as it does `like`, whose values must be finite."""
+    mesh = mesh_of(like)
+    if mesh is None or not mesh.auto_axes:
+        return tree
+    # Shardings flow through an elementwise operation; JAX has no call that links two.
+    return jax.tree.map(lambda x, y: x + 0 * y, tree, like)
+
+
 def varying(x: Any) -> frozenset[Hashable]:
     """Returns the mapped axes along which `shard_map` knows that `x` varies."""
     return jax.typeof(x).manual_axis_type.varying
+
+
+def varying_in(tree: Any) -> frozenset[Hashable]:
+    return frozenset().union(*map(varying, jax.tree.leaves(tree)))
 
 
 def checked(axes: Sequence[Hashable]) -> frozenset[Hashable]:

@@ -25,6 +25,7 @@ class Model:
         marks: The marked terms that make up the Fisher.
         priors: Marked terms of the parameters alone, which count as penalties.
         unmarked: Why there are no marks, if there are none.
+        hides_mark: Whether that is because one could not be followed.
         couplings: See `Graph`.
     """
 
@@ -33,6 +34,7 @@ class Model:
     marks: tuple[Mark, ...]
     priors: tuple[Mark, ...]
     unmarked: str
+    hides_mark: bool
     couplings: tuple[int, ...]
 
     def require_marks(self, needed_by: str, otherwise: str = "") -> None:
@@ -86,12 +88,10 @@ def trace(
         "the loss from there instead of from optax"
     )
     if graph.hidden_mark:
-        marks, unmarked = (
-            [],
-            (
-                "`loss_fn` calls `kfac_lite.losses` inside a `shard_map`, a `while_loop` "
-                "or a custom derivative, where it cannot be followed. Move the call out"
-            ),
+        marks = []
+        unmarked = (
+            "`loss_fn` calls `kfac_lite.losses` inside a `shard_map`, a `while_loop` "
+            "or a custom derivative, where it cannot be followed. Move the call out"
         )
     if marks and not empirical:
         live = layers.ancestors(mark.predictions for mark in marks)
@@ -105,5 +105,6 @@ def trace(
         tuple(marks),
         tuple(mark for mark in found if mark not in marks),
         unmarked,
+        bool(graph.hidden_mark),
         tuple(graph.couplings),
     )

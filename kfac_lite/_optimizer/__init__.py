@@ -1,0 +1,1 @@
+"""The optimizer: its state, refresh schedule, step rules and transformations."""

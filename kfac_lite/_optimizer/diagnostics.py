@@ -1,0 +1,131 @@
+"""Reads what a person wants to know out of the optimizer's state."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_lite import linalg
+from kfac_lite._blocks import kronecker
+from kfac_lite._optimizer.state import (
+    AdaptiveState,
+    Estimates,
+    KfacState,
+    check_version,
+)
+
+
+class BlockDiagnostics(NamedTuple):
+    """One block. Arrays have a leading axis over its groups, experts or stacked layers.
+
+    Attributes:
+        traces: Those of its factors, by name.
+        age: The steps since the newest statistics in its preconditioner were gathered.
+        eigenvalues: Those of its factors, ascending, if `spectra` was asked for.
+    """
+
+    traces: dict[str, Array]
+    age: Array
+    eigenvalues: dict[str, Array] | None
+
+
+class Diagnostics(NamedTuple):
+    """What `diagnostics` found.
+
+    Attributes:
+        step: The steps taken, without those skipped.
+        skipped_steps: Steps with a non-finite gradient.
+        skipped_statistics: Gatherings in which some block's were not finite.
+        failed_factorizations: Times that a block kept its old preconditioner.
+        rejected_steps: Steps of `adaptive_kfac` that would have raised the loss.
+        damping: The relative damping last in use.
+        blocks: By the path of the block's kernel, or of its only parameter.
+    """
+
+    step: Array
+    skipped_steps: Array
+    skipped_statistics: Array
+    failed_factorizations: Array
+    rejected_steps: Array
+    damping: Array
+    blocks: dict[str, BlockDiagnostics]
+
+
+def diagnostics(state: Any, *, spectra: bool = False) -> Diagnostics:
+    """Reports on the K-FAC state inside any wrapper or train state. Works under `jit`.
+
+    Where `optax.partition` holds several, their blocks are merged and each other
+    figure is the largest.
+
+    Args:
+        state: Anything that holds the state of one of this package's optimizers.
+        spectra: Whether to compute the factors' eigenvalues, which is slow.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from kfac_lite import kfac
+        >>> tx, w = kfac(1e-2), jnp.ones((2, 2))
+        >>> _, state = tx.update(w * jnp.nan, tx.init(w))
+        >>> int(diagnostics(state).skipped_steps)
+        1
+    """
+
+    def is_ours(x: Any) -> bool:
+        return isinstance(x, KfacState | AdaptiveState)
+
+    ours = [x for x in jax.tree.leaves(state, is_leaf=is_ours) if is_ours(x)]
+    if not ours:
+        raise ValueError(
+            f"`state` ({type(state).__name__}) holds no K-FAC state. Pass what the "
+            "optimizer's `init` or `update` returned, or something that contains it."
+        )
+    # With no parameters of its own, a state has a placeholder for its estimates.
+    ours = [x for x in ours if isinstance(x.estimates, Estimates)] or ours[:1]
+    reports = [_report(x, spectra) for x in ours]
+    figures = [jnp.stack(column).max() for column in zip(*(r[:-1] for r in reports))]
+    blocks = {name: block for r in reports for name, block in r.blocks.items()}
+    return Diagnostics(*figures, blocks)  # type: ignore[call-arg, arg-type]
+
+
+def _report(state: KfacState | AdaptiveState, spectra: bool) -> Diagnostics:
+    step = _array(state.step)
+    if step.ndim:
+        raise ValueError(
+            f"`state` has a leading axis of {len(step)}, as under `pmap` or `vmap`. "
+            "Pass `kfac_lite.parallel.first(state)`."
+        )
+    check_version(_array(state.format_version))
+    zero = jnp.zeros_like(step)
+    blocks, skipped, failed = {}, zero, zero
+    if isinstance(estimates := state.estimates, Estimates):
+        ages = step - _array(estimates.inverted_from)
+        for age, (name, factors) in zip(ages, sorted(estimates.factors.items())):
+            arrays = {part: _array(x) for part, x in factors.items()}
+            blocks[name] = _block(arrays, age, spectra)
+        skipped = _array(estimates.skipped_statistics)
+        failed = _array(estimates.failed_factorizations)
+        for name, root in getattr(state, "second_moment", {}).items():
+            squares = jnp.square(_array(root))
+            traces = {"diagonal": squares.sum()[None]}
+            blocks[name] = BlockDiagnostics(traces, zero, {} if spectra else None)
+    rejected = _array(getattr(state, "rejected_steps", zero))
+    return Diagnostics(
+        *(step, _array(state.skipped_steps), skipped, failed, rejected),
+        *(_array(state.last_damping), blocks),
+    )
+
+
+def _block(factors: dict[str, Array], age: Array, spectra: bool) -> BlockDiagnostics:
+    def eigenvalues(x: Array) -> Array:
+        return linalg.eigh(x)[0] if kronecker.is_full(x) else jnp.sort(x)
+
+    traces = jax.tree.map(kronecker.trace, factors)
+    return BlockDiagnostics(
+        traces, age, jax.tree.map(eigenvalues, factors) if spectra else None
+    )
+
+
+def _array(field: Any) -> Array:
+    """Unwraps a field, which `nnx.Optimizer` keeps in a `Variable`."""
+    return jnp.asarray(jax.tree.leaves(field)[0])

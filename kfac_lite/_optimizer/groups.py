@@ -1,0 +1,127 @@
+"""Decides how each block is preconditioned, and stacks those that are alike."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_lite._blocks.base import Block, Factor
+from kfac_lite._optimizer.options import Method
+from kfac_lite._tracing.layers import Layer
+
+# Accelerators multiply matrices several times faster when their sides are aligned.
+_ALIGNMENT = 8
+_SMALLEST_ALIGNED = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How one block's step is made.
+
+    Attributes:
+        powers: That of each factor in the preconditioner. One at 0 is not kept.
+        from_gradients: Whether the factors come from the gradients given to `update`,
+            and not from a statistics pass.
+        orthogonal: Whether the whitened step is orthogonalised.
+        corrected: Whether eigenvalues are measured in the factors' eigenbasis.
+    """
+
+    powers: tuple[float, ...]
+    from_gradients: bool = False
+    orthogonal: bool = False
+    corrected: bool = False
+
+    @property
+    def two_sided(self) -> bool:
+        """Whether half the power is applied before orthogonalising, and half after."""
+        return self.orthogonal and not self.from_gradients
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Blocks with one recipe and one shape, as an array ``(stack, *padded)``."""
+
+    blocks: tuple[Block, ...]
+    recipe: Recipe
+
+    @property
+    def name(self) -> str:
+        return self.blocks[0].name
+
+    @property
+    def stack(self) -> int:
+        return sum(block.stack for block in self.blocks)
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return self.blocks[0].dims
+
+    @property
+    def padded(self) -> tuple[int, ...]:
+        if self.recipe.corrected:
+            return self.dims
+        return tuple(
+            n + -n % _ALIGNMENT if n >= _SMALLEST_ALIGNED else n for n in self.dims
+        )
+
+    @property
+    def kept(self) -> list[tuple[Factor, float, int]]:
+        """The factors in use, each with its power and its padded size."""
+        every = zip(self.blocks[0].factors, self.recipe.powers, self.padded)
+        return [(factor, power, size) for factor, power, size in every if power]
+
+    def spans(self) -> Iterator[tuple[Block, slice]]:
+        """Yields each block with its place in the stack."""
+        ends = itertools.accumulate(block.stack for block in self.blocks)
+        for block, end in zip(self.blocks, ends):
+            yield block, slice(end - block.stack, end)
+
+    def take(self, leaves: Mapping[int, Array]) -> Array:
+        x = jnp.concatenate([block.take(leaves) for block in self.blocks])
+        return jnp.pad(
+            x, [(0, 0), *((0, p - n) for p, n in zip(self.padded, self.dims))]
+        )
+
+    def put(
+        self, x: Array, leaves: dict[int, Array], shapes: Mapping[int, Sequence[int]]
+    ) -> None:
+        for block, span in self.spans():
+            block.put(x[span, *map(slice, self.dims)], leaves, shapes)
+
+    def mean(self, x: Array) -> Array:
+        """Averages each member of the stack, leaving the padding out."""
+        return x.sum(range(1, x.ndim)) / math.prod(self.dims)
+
+
+def form(
+    layers: Mapping[Block, Layer], method: Method, estimator: str, examples: int
+) -> tuple[Group, ...]:
+    """Groups the blocks that get a preconditioner. The others take Adam's step."""
+    alike: dict[Hashable, tuple[Recipe, list[Block]]] = {}
+    for block, layer in layers.items():
+        if recipe := _recipe(block, layer, method, estimator, examples):
+            key = (recipe, block.factors, block.dtype)
+            alike.setdefault(key, (recipe, []))[1].append(block)
+    return tuple(Group(tuple(blocks), recipe) for recipe, blocks in alike.values())
+
+
+def _recipe(
+    block: Block, layer: Layer, method: Method, estimator: str, examples: int
+) -> Recipe | None:
+    count = len(block.factors)
+    corrected = method.inverse == "ekfac" and block.kernel is not None
+    if method.keeps_scale:
+        return Recipe((-1.0,) * count, corrected=corrected)
+    if block.entrywise:
+        return None
+    orthogonal = method.step_rule == "orthogonal" and count > 1
+    if not layer.uses:
+        return Recipe((-0.5,) * count, from_gradients=True, orthogonal=orthogonal)
+    powers = (-1.0, -1.0)
+    if estimator == "empirical":
+        # Its G shrinks with the gradient, so it is not safe to invert whole.
+        powers = (-0.5, -0.5) if corrected else (-1.0, 0.0)
+    return Recipe(powers, orthogonal=orthogonal, corrected=corrected)

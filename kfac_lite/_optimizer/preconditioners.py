@@ -1,0 +1,271 @@
+"""Turns factors into each group's preconditioner, and applies it.
+
+A preconditioner holds one array for each kept factor: the factor over its mean
+eigenvalue, damped and raised to its power. Where the curvature's scale matters, "gain"
+restores it. A corrected group holds eigenvectors, and "eigenvalues" with their
+"weight", in their place.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_lite import linalg
+from kfac_lite._blocks import kronecker
+from kfac_lite._blocks.base import Block, Factor, Factors
+from kfac_lite._optimizer.groups import Group
+from kfac_lite._optimizer.options import Method
+from kfac_lite._optimizer.problem import Problem
+from kfac_lite.linalg._common import nonzero, pseudo_power
+
+Preconditioner = dict[str, Array]
+
+# A larger entry is rounding noise, and two of them would overflow the step.
+_LARGEST_ENTRY = 1e15
+
+
+def identity(group: Group, method: Method) -> Preconditioner:
+    stack, dtype = group.stack, group.blocks[0].dtype
+    found = {
+        factor.name: jnp.ones((stack, size), dtype)
+        if factor.diagonal
+        else jnp.tile(jnp.eye(size, dtype=dtype), (stack, 1, 1))
+        for factor, _, size in group.kept
+    }
+    if group.recipe.corrected:
+        found["eigenvalues"] = jnp.zeros((stack, *group.dims), dtype)
+        found["weight"] = jnp.zeros(stack, dtype)
+    elif method.keeps_scale:
+        found["gain"] = jnp.ones(stack, dtype)
+    return found
+
+
+def mean_eigenvalue(factors: Mapping[str, Factors], problem: Problem) -> Array:
+    """Returns that of the whole model's curvature, or 1 if it has none."""
+    total = sum(block.size for block in problem.layers)
+    parts = [
+        math.prod(map(_mean, factors[block.name].values())).sum()
+        * (math.prod(block.dims) / total)
+        for block in problem.layers
+    ]
+    return nonzero(jnp.asarray(sum(parts), problem.dtype))
+
+
+def invert(
+    problem: Problem,
+    factors: Mapping[str, Factors],
+    old: Mapping[str, Preconditioner],
+    damping: Array,
+    map_stacked: Callable[..., Any],
+) -> tuple[dict[str, Preconditioner], dict[str, Array]]:
+    """Returns the new preconditioners, and whether each block's factorisation held."""
+    method = problem.method
+    if method.step_rule == "adaptive":
+        damping *= mean_eigenvalue(factors, problem)
+
+    jobs: dict[Callable[..., Any], dict[str, tuple[Array, Array]]]
+    jobs, places, gains = collections.defaultdict(dict), {}, {}
+    labels: dict[Hashable, str] = {}
+    results: dict[str, Any] = {}
+    for group in problem.groups:
+        for block in group.blocks:
+            own = factors[block.name]
+            size = math.prod(_mean(x) ** (1 / len(own)) for x in own.values())
+            share, gains[block.name] = _split_damping(method, damping, size, len(own))
+            for factor, power, padded in group.kept:
+                power /= 2 if group.recipe.two_sided else 1
+                job = (group.recipe, _identity_of(problem, block, factor), padded)
+                if job not in labels:
+                    labels[job] = label = str(len(labels))
+                    x = _normalise(own[factor.name], size == 0, padded)
+                    if factor.diagonal:
+                        results[label] = _raise_diagonal(group, x, share, power)
+                    else:
+                        jobs[_solver(method, group, power)][label] = (x, share)
+                places[block.name, factor.name] = labels[job]
+    for solver, work in jobs.items():
+        matrices, shares = ({k: pair[i] for k, pair in work.items()} for i in (0, 1))
+        results |= map_stacked(solver, matrices, shares)
+
+    new, held = {}, {}
+    for group in problem.groups:
+        fresh = {
+            factor.name: jax.tree.map(
+                lambda *parts: jnp.concatenate(parts),
+                *(results[places[block.name, factor.name]] for block in group.blocks),
+            )
+            for factor, _, _ in group.kept
+        }
+        if group.recipe.corrected:
+            fresh = _start_correction(group, fresh, factors)
+        ok = _is_sound(fresh)
+        if "gain" in old[group.name]:
+            fresh["gain"] = jnp.concatenate([gains[b.name] for b in group.blocks])
+            ok &= jnp.isfinite(fresh["gain"])
+        new[group.name] = {
+            name: jnp.where(kronecker.each(ok, x), fresh[name].astype(x.dtype), x)
+            for name, x in old[group.name].items()
+        }
+        held |= {block.name: ok[span].all() for block, span in group.spans()}
+    return new, held
+
+
+def apply(
+    group: Group,
+    method: Method,
+    preconditioner: Preconditioner,
+    x: Array,
+    damping: Array,
+) -> Array:
+    """Preconditions a group's stack. `damping` is absolute for `adaptive_kfac`."""
+    recipe = group.recipe
+    matrices = [preconditioner.get(factor.name) for factor in group.blocks[0].factors]
+    multiply = functools.partial(
+        kronecker.multiply,
+        matrices,
+        precision="highest" if method.keeps_scale else None,
+    )
+    if recipe.corrected:
+        values = _damp_eigenvalues(method, preconditioner["eigenvalues"], damping)
+        scales = pseudo_power(values, recipe.powers[0] / (2 if recipe.two_sided else 1))
+        x = multiply(x, transpose=True) * scales
+        return multiply(_orthogonalize(x) * scales if recipe.two_sided else x)
+    x = multiply(x)
+    if recipe.orthogonal:
+        x = _orthogonalize(x)
+    if recipe.two_sided:
+        x = multiply(x, transpose=True)
+    return x * kronecker.each(preconditioner["gain"], x) if method.keeps_scale else x
+
+
+def _mean(factor: Array) -> Array:
+    return kronecker.diagonal(factor).mean(1)
+
+
+def _split_damping(
+    method: Method, damping: Array, size: Array, count: int
+) -> tuple[Array, Array]:
+    """Returns the damping of each normalised factor, and the gain of their product.
+
+    `size` is the `count`-th root of a block's mean eigenvalue. A block without
+    curvature gets the identity or, where damping is absolute, the damping's inverse.
+    """
+    damping = damping.astype(size.dtype)
+    if not method.keeps_scale:
+        return jnp.where(size == 0, 1, damping), jnp.ones_like(size)
+    # With the trace norm, π-adjusted damping is the same share of each factor's mean.
+    share, fallback = damping ** (1 / count), jnp.ones_like(damping)
+    if method.step_rule == "adaptive":
+        share, fallback = share / nonzero(size), 1 / damping
+    gain = jnp.where(size == 0, fallback, nonzero(size) ** -count)
+    return jnp.where(size == 0, 1, share), gain
+
+
+def _normalise(factor: Array, vanishes: Array, padded: int) -> Array:
+    """Divides by the mean eigenvalue, and pads with the identity."""
+    scale = jnp.where(vanishes, 0, 1 / nonzero(_mean(factor)))
+    size = factor.shape[1]
+    factor = factor * kronecker.each(scale, factor)
+    factor = jnp.pad(factor, [(0, 0)] + [(0, padded - size)] * (factor.ndim - 1))
+    padding = (jnp.arange(padded) >= size).astype(factor.dtype)
+    return factor + (jnp.diag(padding) if kronecker.is_full(factor) else padding)
+
+
+def _identity_of(problem: Problem, block: Block, factor: Factor) -> Hashable:
+    """Returns a key that is equal for factors that are: q, k and v share their A."""
+    uses = problem.layers[block].uses
+    shared = uses and all(use.input_key is not None for use in uses)
+    if factor.name != "A" or not shared or problem.method.keeps_scale:
+        return block.name, factor.name
+    scales = [
+        (use.piece.scale, block.bias and use.bias and use.bias.scale) for use in uses
+    ]
+    return factor, block.stack, block.dtype, *scales, *(use.input_key for use in uses)
+
+
+def _raise_diagonal(group: Group, x: Array, share: Array, power: float) -> Any:
+    if group.recipe.corrected:
+        return x, jnp.ones_like(x)
+    return pseudo_power(x + share[:, None], power)
+
+
+def _solver(method: Method, group: Group, power: float) -> Callable[..., Any]:
+    if group.recipe.corrected:
+        return _eigenbasis
+    if method.inverse != "cholesky":
+        return _inverse_by_eigh if power == -1 else linalg.inverse_root
+    if power == -1:
+        return linalg.inverse
+    # Any root will do for whitening that is undone afterwards.
+    return linalg.inverse_cholesky if group.recipe.two_sided else _symmetric_root
+
+
+def _eigenbasis(matrices: Array, _: Array) -> tuple[Array, Array]:
+    return linalg.eigh(matrices)
+
+
+def _inverse_by_eigh(matrices: Array, damping: Array) -> Array:
+    return linalg.inverse(matrices, damping, "eigh")
+
+
+def _symmetric_root(matrices: Array, damping: Array) -> Array:
+    return jax.lax.platform_dependent(
+        matrices,
+        damping,
+        cpu=linalg.inverse_root,
+        default=functools.partial(linalg.inverse_root, method="newton_schulz"),
+    )
+
+
+def _is_sound(fresh: Preconditioner) -> Array:
+    def one(name: str, x: Array) -> Array:
+        limit = jnp.inf if name == "eigenvalues" else _LARGEST_ENTRY
+        return (jnp.abs(x) < limit).all(range(1, x.ndim))
+
+    return functools.reduce(jnp.logical_and, [one(*item) for item in fresh.items()])
+
+
+def _start_correction(
+    group: Group, pairs: Mapping[str, Any], factors: Mapping[str, Factors]
+) -> Preconditioner:
+    """Returns new bases, with Kronecker eigenvalues to stand until some are measured."""
+    means = jnp.concatenate(
+        [math.prod(map(_mean, factors[block.name].values())) for block in group.blocks]
+    )
+    values = kronecker.outer([values for values, _ in pairs.values()])
+    return {name: basis for name, (_, basis) in pairs.items()} | {
+        "eigenvalues": values * kronecker.each(means, values),
+        "weight": jnp.zeros_like(means),
+    }
+
+
+def _damp_eigenvalues(method: Method, values: Array, damping: Array) -> Array:
+    """Damps so that a Kronecker product gets what damping its factors would give."""
+    mean = values.mean((1, 2))
+    share, gain = _split_damping(method, damping, jnp.sqrt(mean), 2)
+    share, gain, mean = (kronecker.each(x, values) for x in (share, gain, mean))
+    values = values / nonzero(mean)
+    margins = values.mean(1, keepdims=True) + values.mean(2, keepdims=True)
+    return (values + share * margins + share**2) / gain
+
+
+def _orthogonalize(x: Array) -> Array:
+    """Orthogonalises each member of a stack, as the squarest matrix that it makes."""
+    dims = x.shape[1:]
+    rows = min(
+        (math.prod(dims[:i]) for i in range(1, len(dims))),
+        key=lambda n: n + math.prod(dims) // n,
+    )
+    matrices = x.reshape(len(x), rows, -1)
+    quick = jnp.bfloat16 if x.dtype == jnp.float32 else None
+    return jax.lax.platform_dependent(
+        matrices,
+        cpu=linalg.orthogonalize,
+        default=functools.partial(linalg.orthogonalize, dtype=quick),
+    ).reshape(x.shape)

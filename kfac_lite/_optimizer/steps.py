@@ -1,0 +1,119 @@
+"""The step rules: from momentum and preconditioners to a step of the right size."""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from kfac_lite._blocks import kronecker
+from kfac_lite._optimizer import preconditioners
+from kfac_lite._optimizer.preconditioners import Preconditioner
+from kfac_lite._optimizer.problem import Leaves, Problem
+from kfac_lite._optimizer.state import UsualSizes
+from kfac_lite.linalg._common import nonzero
+
+# That of a typical step of Adam's, so that learning rates carry over.
+STEP_RMS = 0.2
+_ADAM_DECAY = 0.99
+_ADAM_LARGEST_STEP = 3.0
+# A layer's step shrinks once its momentum falls below this share of its usual size.
+_FADING = 0.03
+_USUAL_MEMORY = 1000
+
+
+def count_sizes(problem: Problem) -> int:
+    return sum(group.stack for group in problem.groups) + len(problem.entrywise)
+
+
+def sizes(problem: Problem, momentum: Leaves) -> Array:
+    """Returns the mean magnitude in each member of each group, then in each other leaf."""
+    found = [group.mean(jnp.abs(group.take(momentum))) for group in problem.groups]
+    found += [
+        jnp.abs(jnp.stack([momentum[i] for i in alike])).reshape(len(alike), -1).mean(1)
+        for alike in _entrywise_by_shape(problem)
+    ]
+    return jnp.concatenate(found, dtype=problem.dtype)
+
+
+def fade(usual: UsualSizes, sizes: Array) -> tuple[Array, UsualSizes]:
+    """Returns the share of a full step that each layer takes, and the new usual sizes.
+
+    A step of fixed size would go on shaking a model whose gradient has died away. The
+    usual size is a geometric mean. It rises by a bounded factor, so that a spike cannot
+    stall training, and it sinks slowly while the step is faded, so that nothing can.
+    """
+    seen = sizes > 0
+    observations = jnp.minimum(usual.observations + seen, _USUAL_MEMORY)
+    logarithms = jnp.log(nonzero(sizes))
+    before = jnp.where(usual.observations == 0, logarithms, usual.logarithms)
+    share = jnp.exp(jnp.minimum(logarithms - before - math.log(_FADING), 0))
+    change = share * jnp.minimum(logarithms - before, 1) / jnp.maximum(observations, 1)
+    after = before + change - (1 - share) / _USUAL_MEMORY
+    return share, UsualSizes(jnp.where(seen, after, usual.logarithms), observations)
+
+
+def second_moment(old: Array, gradient: Array, step: Array) -> Array:
+    """Updates a root mean square, whose square could overflow or underflow."""
+    share = (1 - _ADAM_DECAY) / (1 - _ADAM_DECAY ** (step + 1).astype(old.dtype))
+    share = jnp.minimum(share, 1)
+    return jnp.hypot(jnp.sqrt(1 - share) * old, jnp.sqrt(share) * gradient)
+
+
+def fixed_size(
+    problem: Problem,
+    momentum: Leaves,
+    roots: Leaves,
+    found: Mapping[str, Preconditioner],
+    shares: Array,
+    damping: Array,
+) -> Leaves:
+    """Returns the step of the rules "rms" and "orthogonal"."""
+    step: Leaves = {}
+    start = 0
+    for group in problem.groups:
+        x = preconditioners.apply(
+            group, problem.method, found[group.name], group.take(momentum), damping
+        )
+        # Squares are taken at unit scale, where they cannot overflow or underflow.
+        x /= kronecker.each(nonzero(group.mean(jnp.abs(x))), x)
+        rms = jnp.sqrt(group.mean(jnp.square(x)))
+        scale = STEP_RMS * shares[start : start + group.stack] / rms
+        x = jnp.where(kronecker.each(rms > 0, x), x * kronecker.each(scale, x), 0)
+        group.put(x, step, problem.shapes)
+        start += group.stack
+    others = [i for alike in _entrywise_by_shape(problem) for i in alike]
+    for place, i in enumerate(others, start):
+        ratio = momentum[i] / nonzero(roots[i])
+        step[i] = shares[place] * ratio.clip(-_ADAM_LARGEST_STEP, _ADAM_LARGEST_STEP)
+    return step
+
+
+def natural(
+    problem: Problem,
+    gradient: Leaves,
+    found: Mapping[str, Preconditioner],
+    damping: Array,
+    norm_constraint: Any = None,
+) -> Leaves:
+    """Returns the damped inverse of the curvature times `gradient`."""
+    step: Leaves = {}
+    for group in problem.groups:
+        x = preconditioners.apply(
+            group, problem.method, found[group.name], group.take(gradient), damping
+        )
+        group.put(jnp.where(jnp.isfinite(x), x, 0), step, problem.shapes)
+    if norm_constraint is None:
+        return step
+    squared_norm = sum(jnp.sum(step[i] * gradient[i]) for i in step)
+    scale = jnp.sqrt(norm_constraint / jnp.maximum(squared_norm, norm_constraint))
+    return {i: x * scale for i, x in step.items()}
+
+
+def _entrywise_by_shape(problem: Problem) -> list[list[int]]:
+    alike = collections.defaultdict(list)
+    for i in problem.entrywise:
+        alike[problem.shapes[i]].append(i)
+    return list(alike.values())

@@ -1,0 +1,240 @@
+"""`kfac` and `scale_by_kfac`."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from kfac_lite._optimizer import descent, options
+from kfac_lite._optimizer.binding import Binding
+from kfac_lite._optimizer.options import Cadence, Method, at_step, check_number
+from kfac_lite._optimizer.state import KfacState, check_version, counter
+from kfac_lite._tracing import parameters
+from kfac_lite._tracing.loss import LossFn
+from kfac_lite.linalg._common import choose
+
+
+def kfac(
+    learning_rate: optax.ScalarOrSchedule,
+    loss_fn: LossFn | None = None,
+    example_batch: Any = None,
+    *,
+    damping: optax.ScalarOrSchedule = 0.1,
+    momentum: optax.ScalarOrSchedule = 0.9,
+    weight_decay: float = 0.0,
+    mask: Any | Callable[[optax.Params], Any] | None = None,
+    estimator: str = "auto",
+    inverse: str = "cholesky",
+    step_rule: str = "auto",
+    norm_constraint: float | None = None,
+    ema_decay: float = 0.8,
+    statistics_period: int = 4,
+    inverse_period: int = 20,
+    max_factor_size: int | None = None,
+    has_aux: bool = False,
+    axis_name: Hashable | None = None,
+    example_params: optax.Params | None = None,
+    seed: int = 0,
+) -> optax.GradientTransformationExtraArgs:
+    r"""K-FAC (Martens and Grosse, 2015), with momentum and decoupled weight decay.
+
+    A layer with momentum :math:`M` and factors :math:`A` and :math:`G`, whose mean
+    eigenvalues are :math:`\bar a` and :math:`\bar g`, moves against
+
+    .. math:: (A + \lambda \bar a I)^{-1} \, M \, (G + \lambda \bar g I)^{-1},
+
+    rescaled to a root mean square of 0.2 times the learning rate. A non-finite
+    gradient gives a zero update, and is counted in `diagnostics`.
+
+    Args:
+        learning_rate: A number or a schedule. Start from 1 to 3 times Adam's.
+        loss_fn: ``loss_fn(params, batch)``, returning a scalar. With it, `update`
+            needs ``params`` and ``batch=``. Without it, factors are made from the
+            gradients alone (`tnt` blocks), which is not K-FAC.
+        example_batch: Stands in for a batch at `init`. Shapes are enough.
+        damping: :math:`\lambda`, relative to a mean eigenvalue. May be a schedule.
+        momentum: Nesterov's, before preconditioning. May be a schedule.
+        weight_decay: As in `optax.adamw`.
+        mask: Which parameters decay, as in `optax.adamw`.
+        estimator: Where :math:`G` comes from: "sampled", "per_class" or "exact" for
+            the Fisher, which needs a loss from `kfac_lite.losses`, or "empirical".
+            "auto" is "sampled" for such a loss and "empirical" for any other.
+        inverse: "cholesky", "eigh" (the same result, more slowly), or "ekfac" (the
+            eigenbasis, with measured eigenvalues).
+        step_rule: "rms" is the rule above. "orthogonal" also orthogonalises the
+            whitened momentum. "auto" chooses between them for each layer. "natural"
+            is the textbook step, which is not rescaled.
+        norm_constraint: For "natural": the largest squared Fisher norm of a step,
+            before the learning rate multiplies it.
+        ema_decay: What the factors' moving averages keep at each gathering.
+        statistics_period: The steps between gatherings of statistics.
+        inverse_period: The steps between inversions. Both periods start at 1 and
+            lengthen to these values.
+        max_factor_size: Wider factors are kept diagonal. None means 4096.
+        has_aux: Whether `loss_fn` returns ``(loss, aux)``.
+        axis_name: The data-parallel axis of `pmap` or `shard_map`, or a tuple of them.
+            Gradients must already be averaged over it.
+        example_params: Under `optax.masked` or `optax.partition`, all the parameters
+            or their shapes. `update` then needs ``full_params=``.
+        seed: For the sampled labels.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax
+        >>> from kfac_lite import losses
+        >>> def loss_fn(w, batch):
+        ...     x, y = batch
+        ...     return losses.l2_loss(x @ w, y).mean()
+        >>> w, batch = jnp.zeros((2, 2)), (jnp.eye(2), jnp.ones((2, 2)))
+        >>> tx = kfac(0.5, loss_fn, batch, step_rule="rms")
+        >>> grads = jax.grad(loss_fn)(w, batch)
+        >>> updates, state = tx.update(grads, tx.init(w), w, batch=batch)
+        >>> print(f"{jnp.sqrt(jnp.mean(updates**2)):.3f}")
+        0.100
+    """
+    check_number("learning_rate", learning_rate, schedule=True)
+    check_number("weight_decay", weight_decay, schedule=True)
+    direction = scale_by_kfac(
+        loss_fn,
+        example_batch,
+        damping=damping,
+        momentum=momentum,
+        estimator=estimator,
+        inverse=inverse,
+        step_rule=step_rule,
+        norm_constraint=norm_constraint,
+        ema_decay=ema_decay,
+        statistics_period=statistics_period,
+        inverse_period=inverse_period,
+        max_factor_size=max_factor_size,
+        has_aux=has_aux,
+        axis_name=axis_name,
+        example_params=example_params,
+        seed=seed,
+    )
+    chain = optax.chain(
+        direction,
+        optax.add_decayed_weights(weight_decay, mask),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+
+    def update(
+        updates: optax.Updates, state: Any, params: Any = None, **extra_args: Any
+    ) -> tuple[optax.Updates, Any]:
+        if params is None and loss_fn is None:
+            _require_no_decay(weight_decay)
+            params = jax.tree.map(jnp.zeros_like, updates)
+        steps, new = chain.update(updates, state, params, **extra_args)
+        moved = new[0].skipped_steps == state[0].skipped_steps
+        return jax.tree.map(
+            lambda x, like: jnp.where(moved, x, 0).astype(jnp.result_type(like)),
+            steps,
+            updates,
+        ), new
+
+    return optax.GradientTransformationExtraArgs(chain.init, update)
+
+
+def scale_by_kfac(
+    loss_fn: LossFn | None = None,
+    example_batch: Any = None,
+    *,
+    damping: optax.ScalarOrSchedule = 0.1,
+    momentum: optax.ScalarOrSchedule = 0.9,
+    estimator: str = "auto",
+    inverse: str = "cholesky",
+    step_rule: str = "auto",
+    norm_constraint: float | None = None,
+    ema_decay: float = 0.8,
+    statistics_period: int = 4,
+    inverse_period: int = 20,
+    max_factor_size: int | None = None,
+    has_aux: bool = False,
+    axis_name: Hashable | None = None,
+    example_params: optax.Params | None = None,
+    seed: int = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """`kfac` without weight decay and the learning rate, for `optax.chain`.
+
+    The result has the sign of the gradient. Arguments are as in `kfac`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> tx = optax.chain(scale_by_kfac(), optax.scale_by_learning_rate(0.1))
+        >>> grads = jnp.eye(4)
+        >>> updates, state = tx.update(grads, tx.init(jnp.zeros((4, 4))))
+        >>> print(f"{updates[0, 0]:.3f}")
+        -0.040
+    """
+    choose("step_rule", step_rule, options.STEP_RULES)
+    method = Method.of(
+        loss_fn,
+        example_batch,
+        estimator=estimator,
+        inverse=inverse,
+        step_rule=step_rule,
+        max_factor_size=max_factor_size,
+        has_aux=has_aux,
+        axis_name=axis_name,
+    )
+    check_number("damping", damping, schedule=True)
+    check_number("momentum", momentum, "in [0, 1)", lambda x: 0 <= x < 1, schedule=True)
+    options.check_seed(seed)
+    if norm_constraint is not None:
+        check_number(
+            "norm_constraint",
+            norm_constraint,
+            "finite and above 0",
+            lambda x: 0 < x < 1e38,
+        )
+        if step_rule != "natural":
+            raise ValueError(
+                f'`norm_constraint` needs `step_rule="natural"`: under "{step_rule}" '
+                "the learning rate already fixes the size of the step."
+            )
+    cadence = Cadence(ema_decay, statistics_period, inverse_period).checked()
+    binding = Binding(method, example_batch, example_params)
+
+    def init(params: optax.Params) -> KfacState:
+        first_damping = at_step(damping, counter())
+        return descent.init(binding.at_init(params), params, seed, first_damping)
+
+    def update(
+        updates: optax.Updates,
+        state: Any,
+        params: Any = None,
+        *,
+        batch: Any = None,
+        full_params: Any = None,
+        **extra_args: Any,
+    ) -> tuple[optax.Updates, KfacState]:
+        check_version(state.format_version)
+        if not parameters.shapes(updates):
+            return updates, state
+        count = state.step + state.skipped_steps
+        numbers = descent.Numbers(
+            at_step(damping, count), at_step(momentum, count), norm_constraint, cadence
+        )
+        inputs = binding.at_update(updates, params, batch, full_params)
+        return descent.update(method, numbers, updates, state, *inputs)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _require_no_decay(weight_decay: Any) -> None:
+    def check(value: Any) -> None:
+        if callable(value) or value != 0:
+            raise ValueError(
+                "`params` is missing, and `weight_decay` needs it: call "
+                "`tx.update(grads, state, params)`."
+            )
+
+    if isinstance(weight_decay, jax.core.Tracer):  # As under `inject_hyperparams`.
+        jax.lax.cond(
+            weight_decay != 0,
+            lambda: jax.debug.callback(check, weight_decay),
+            lambda: None,
+        )
+    else:
+        check(weight_decay)
