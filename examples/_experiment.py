@@ -46,6 +46,8 @@ def run(
                 _report.save(histories, task.score, workdir)
             if conclude is not None:
                 conclude(results, workdir)
+            if workdir is None:
+                print("Add --workdir=FOLDER for plots, TensorBoard and checkpoints.")
             print(f"\n{_report.summary(histories)}", flush=True)
     return results
 

@@ -52,7 +52,12 @@ def load(data_dir: str | None) -> Mnist:
 
 def find(folder: Path, name: str) -> Path | None:
     """The plain or gzipped file called `name`, if there is one."""
-    paths = (folder / name, folder / f"{name}.gz")
+    # MNIST's archives hold `train-images.idx3-ubyte`, and some tools keep that name.
+    paths = (
+        folder / name,
+        folder / f"{name}.gz",
+        folder / name.replace("-idx", ".idx"),
+    )
     return next((path for path in paths if path.is_file()), None)
 
 

@@ -18,7 +18,13 @@ from examples._errors import UserError
 FORMAT = 1
 MANIFEST = "run.json"
 _ELSEWHERE = "Choose another --workdir."
-_OURS = (*_cli.OPTIMIZERS, "comparison.*", "reconstructions.png", "laplace.png")
+_OURS = (
+    *_cli.OPTIMIZERS,
+    "comparison.*",
+    "reconstructions.png",
+    "laplace.md",
+    "laplace.png",
+)
 
 
 @contextlib.contextmanager

@@ -205,7 +205,13 @@ def test_two_processes():
 def run_worker(address, rank):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
-    jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+    jax.distributed.initialize(
+        address,
+        2,
+        rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
     for mode in ("mesh", "pmap"):
         centre = Centre(mode)
         batch = centre.shard({"x": np.split(ROWS, 2)[rank], "key": jax.random.key(0)})

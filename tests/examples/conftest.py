@@ -54,6 +54,18 @@ def metrics():
 
 
 @pytest.fixture(scope="session")
+def table():
+    """Reads a Markdown table as {row: {column: number}}."""
+
+    def read(path):
+        lines = path.read_text().splitlines()
+        head, _, *rows = ([c.strip() for c in x.split("|")[1:-1]] for x in lines)
+        return {row[0]: dict(zip(head[1:], map(float, row[1:]))) for row in rows}
+
+    return read
+
+
+@pytest.fixture(scope="session")
 def events():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -32,6 +32,7 @@ def test_plain_and_gzipped_files_can_be_mixed(folder, few_digits):
     plain = folder / IMAGES
     (folder / f"{IMAGES}.gz").write_bytes(gzip.compress(plain.read_bytes()))
     plain.unlink()
+    (folder / LABELS).rename(folder / "train-labels.idx1-ubyte")
     for found, expected in zip(_mnist_data.load(str(folder)), few_digits.values()):
         np.testing.assert_array_equal(found, expected)
 

@@ -1,0 +1,109 @@
+"""Calibrates an MNIST classifier with a Kronecker-factored Laplace approximation.
+
+python -m examples.laplace --workdir=runs/laplace
+
+The posterior is a Gaussian around the trained parameters. Its precision is N C + p I,
+for N training images, the curvature C of the mean loss, and a prior precision p.
+"""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import kfac_lite
+from examples import _calibration, _cli, _experiment, _mnist_flags, mnist
+from examples._errors import UserError
+
+PRIORS = np.logspace(0, 4, 9)
+SAMPLES = 20
+CHUNK = 250  # Images that go through the model at a time.
+
+
+def fit(loss_fn: Any, params: Any, data: Any) -> kfac_lite.Curvature:
+    """The curvature of the mean loss over all of `data`."""
+
+    def estimate(start: int) -> kfac_lite.Curvature:
+        batch = jax.tree.map(lambda x: x[start : start + CHUNK], data)
+        key = jax.random.key(start)
+        return kfac_lite.estimate_curvature(loss_fn, params, batch, key=key)
+
+    estimates = map(estimate, range(0, len(data[0]), CHUNK))
+    return functools.reduce(kfac_lite.Curvature.average, estimates)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def draw(curvature: kfac_lite.Curvature, size: int, prior: Any, count: int) -> Any:
+    """Offsets from the trained parameters, with covariance (size C + prior I)^-1."""
+    keys = jax.random.split(jax.random.key(0), count)
+    offsets = jax.vmap(lambda key: curvature.sample(key, damping=prior / size))(keys)
+    return jax.tree.map(lambda x: x / size**0.5, offsets)
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def predict(model: Any, params: Any, offsets: Any, images: Any) -> jax.Array:
+    """Log-probabilities, averaged over the offsets and their negatives.
+
+    The model is linearised in its parameters, as the Gauss-Newton curvature assumes.
+    """
+
+    def one_image(image: jax.Array) -> jax.Array:
+        logits, linear = jax.linearize(lambda p: model(p, image[None])[0], params)
+        changes = jax.lax.map(linear, offsets)
+        each = jax.nn.log_softmax(logits + jnp.concatenate([changes, -changes]))
+        return jax.nn.logsumexp(each, axis=0) - jnp.log(len(each))
+
+    return jax.lax.map(one_image, images, batch_size=CHUNK)
+
+
+def main(argv: Sequence[str]) -> _experiment.Results:
+    config = mnist.get_config()
+    options = _cli.parse(argv, __doc__, _mnist_flags.define(), config, steps=600)
+    data = _mnist_flags.load(options.flags)
+    held = min(len(data.train_labels) // 10, 1000)
+    if not held:
+        raise UserError(
+            "This example holds out a tenth of the training images, so it needs at "
+            "least 10. Choose another --data_dir."
+        )
+    images, labels = data.train_images, data.train_labels
+    data = data._replace(train_images=images[held:], train_labels=labels[held:])
+    task = dataclasses.replace(mnist.make_task(options.config, data), name="laplace")
+    model = functools.partial(mnist.predict, options.config)
+
+    def before_and_after(params: Any) -> tuple[float, Any, Any]:
+        curvature = fit(task.loss_fn, params, task.data["train"])
+
+        def posterior(prior: float, images: Any) -> jax.Array:
+            offsets = draw(curvature, len(data.train_labels), prior, SAMPLES)
+            return predict(model, params, offsets, images)
+
+        def validate(prior: float) -> float:
+            predictions = posterior(prior, images[:held])
+            return _calibration.scores(predictions, labels[:held])["log_likelihood"]
+
+        prior = max(PRIORS, key=validate)
+        none = jax.tree.map(lambda x: jnp.zeros_like(x)[None], params)
+        before = predict(model, params, none, data.test_images)
+        return prior, before, posterior(prior, data.test_images)
+
+    def conclude(results: _experiment.Results, folder: Path | None) -> None:
+        predictions = {}
+        for name, result in results.items():
+            prior, before, after = before_and_after(result.params)
+            print(f"{name}: prior precision {prior:.3g}, by {held:,} held-out images")
+            predictions |= {name: before, f"{name} + Laplace": after}
+        _calibration.report(predictions, data.test_labels, folder)
+
+    return _experiment.run(task, options, conclude)
+
+
+if __name__ == "__main__":
+    with _cli.plain_errors():
+        main(sys.argv)
