@@ -28,7 +28,7 @@ class Logs:
         self._writer.scalars(step, {**row, "grads": gradients})
         self._writer.histograms(step, {"params": state.params, "grads": trace.grads})
         if kfac:
-            pass  # HEALTH
+            self._writer.health(step, state.opt_state, trace.grads, trace.updates)
         self._writer.flush()
         self._write_metrics(history)
 

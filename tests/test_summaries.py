@@ -7,7 +7,9 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+import scipy.spatial
 import scipy.stats
 from PIL import Image
 from tensorboard.backend.event_processing import (
@@ -16,6 +18,7 @@ from tensorboard.backend.event_processing import (
 )
 from tensorboard.util import tensor_util
 
+import kfac_lite
 from kfac_lite import summaries
 
 
@@ -164,6 +167,63 @@ def test_a_resumed_run_replaces_what_came_after_its_checkpoint(tmp_path):
         writer.scalars(2, {"loss": 2.0})
         writer.flush()
         assert read(tmp_path)["loss"] == {0: 1.0, 1: 1.0, 2: 2.0}
+
+
+def test_health_matches_the_factors_worked_out_by_hand(tmp_path):
+    x = np.random.default_rng(0).normal(size=(32, 3)) * [1.0, 3.0, 10.0]
+    params = {"w": jnp.ones((3, 2))}
+
+    def loss_fn(params, x):
+        return kfac_lite.losses.l2_loss(x @ params["w"]).sum(-1).mean()
+
+    inner = kfac_lite.kfac(0.1, loss_fn, x, damping=0.25, estimator="exact")
+    tx = optax.chain(optax.clip(1e6), inner)
+    update, grads = jax.jit(tx.update), jax.grad(loss_fn)(params, x)
+    updates, state = update(grads, tx.init(params), params, batch=x)
+    broken = {"w": grads["w"] * jnp.nan}
+    nothing, skipped = update(broken, state, params, batch=x)
+    with summaries.Writer(tmp_path) as writer:
+        writer.health(1, state, grads, updates)
+        writer.health(2, skipped, broken, nothing)
+        writer.health(3, skipped, grads, nothing)
+        writer.health(4, skipped, spectra=False)
+
+    got = {tag.removeprefix("kfac/"): steps for tag, steps in read(tmp_path).items()}
+    spectrum = np.linalg.eigvalsh(x.T @ x / len(x))
+    distance = scipy.spatial.distance.cosine(-grads["w"].ravel(), updates["w"].ravel())
+    expected = {
+        "damping": 0.25,
+        "angle_degrees": np.degrees(np.arccos(1 - distance)),
+        "trace/w/A": spectrum.sum(),
+        "trace/w/G": 2.0,
+        "condition/w/A": spectrum[-1] / spectrum[0],
+        "condition/w/G": 1.0,
+    }
+    assert {tag: got[tag][1] for tag in expected} == pytest.approx(expected, rel=1e-3)
+    left, right, counts = got["log10_spectrum/w/A"][1].T
+    np.testing.assert_allclose(
+        10 ** np.array([left[0], right[-1]]), spectrum[::2], 1e-3
+    )
+    assert counts.sum() == 3
+    assert got["skipped_steps"] == {1: 0, 2: 1, 3: 1, 4: 1}
+    assert np.isnan([got["angle_degrees"][step] for step in (2, 3)]).all()
+    assert 4 not in got["angle_degrees"] and 4 not in got["condition/w/A"]
+
+
+def test_health_of_zero_and_singular_factors(tmp_path):
+    tx, grads = kfac_lite.kfac(0.1), {"dead": np.zeros((2, 2)), "flat": np.ones((2, 2))}
+    _, state = jax.jit(tx.update)(grads, tx.init(grads))
+    with summaries.Writer(tmp_path) as writer:
+        writer.health(0, state)
+        with pytest.raises(ValueError, match="both `grads` and `updates`"):
+            writer.health(0, state, grads)
+        with pytest.raises(ValueError, match="holds no K-FAC state"):
+            writer.health(0, optax.adam(0.1).init(grads))
+
+    dead, _, flat, _ = (
+        x[0] for tag, x in sorted(read(tmp_path).items()) if "condition" in tag
+    )
+    assert np.isnan(dead) and 1e6 < flat <= 2**23
 
 
 @pytest.mark.parametrize(

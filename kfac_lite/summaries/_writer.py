@@ -12,7 +12,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from kfac_lite.summaries import _reductions
+from kfac_lite.summaries import _health, _reductions
 from kfac_lite.summaries._reductions import Histogram
 
 
@@ -92,6 +92,55 @@ class Writer:
     def text(self, step: int, tree: Any) -> None:
         """Writes strings, which TensorBoard renders as Markdown."""
         self._write(step, _tagged(tree), _encode_text)
+
+    def health(
+        self,
+        step: int,
+        state: Any,
+        grads: Any = None,
+        updates: Any = None,
+        *,
+        spectra: bool = True,
+    ) -> None:
+        """Writes how K-FAC is doing, under ``kfac/``.
+
+        ================================  ============================================
+        ``damping``                       Relative to a factor's mean eigenvalue.
+        ``skipped_steps`` and the like    The counts of `kfac_lite.diagnostics`.
+        ``angle_degrees``                 Between ``updates`` and ``-grads``; NaN if
+                                          either is zero.
+        ``age/BLOCK``                     Of its preconditioner's statistics.
+        ``trace/BLOCK/FACTOR``            The mean, if the block is a stack.
+        ``condition/BLOCK/FACTOR``        Before damping; the worst of a stack.
+        ``log10_spectrum/BLOCK/FACTOR``   A histogram of the eigenvalues.
+        ================================  ============================================
+
+        Eigenvalues lost in rounding count as machine epsilon times the largest, so a
+        singular float32 factor has a condition number of 8.4e6. A zero one has NaN.
+
+        Args:
+            step: Where to plot it.
+            state: The optimizer's state, or a pytree that holds it.
+            grads: The gradients that ``update`` was given.
+            updates: What it returned. Pass both for the angle, or neither.
+            spectra: Whether to write the last two rows, which cost one
+                eigendecomposition for each factor.
+
+        Examples:
+            >>> import tempfile
+            >>> import kfac_lite
+            >>> tx, grads = kfac_lite.kfac(1e-2), {"kernel": jax.numpy.ones((2, 3))}
+            >>> updates, state = tx.update(grads, tx.init(grads))
+            >>> with tempfile.TemporaryDirectory() as logdir, Writer(logdir) as writer:
+            ...     writer.health(0, state, grads, updates)
+        """
+        if (grads is None) != (updates is None):
+            raise ValueError(
+                "The angle needs both `grads` and `updates`. Pass both, or neither."
+            )
+        scalars, buckets = _health.measure(state, grads, updates, spectra)
+        self.scalars(step, {"kfac": scalars})
+        self.histograms(step, {"kfac": buckets})
 
     def flush(self) -> None:
         """Waits until everything is on disk. It gets there within seconds anyway."""
