@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from kfac_lite import _sharding, parallel, tree
+from kfac_lite import _sharding, parallel
 from kfac_lite._curvature.products import Linearisation
 from kfac_lite._optimizer import options, preconditioners, refresh, steps
 from kfac_lite._optimizer.binding import Binding, beside, wide_zeros
@@ -179,7 +179,7 @@ def _update(
         skipped_steps=state.skipped_steps + ~ok,
         rejected_steps=state.rejected_steps + (ok & ~accepted),
         last_damping=jnp.clip(state.last_damping * factor, *_DAMPING_RANGE),
-        last_update=problem.restore(tree.select(ok, step, last), state.last_update),
+        last_update=problem.restore(optax.tree.where(ok, step, last), state.last_update),
         estimates=estimates,
     )
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from kfac_lite import _sharding, tree
+from kfac_lite import _sharding
 from kfac_lite._optimizer import binding, refresh, steps
 from kfac_lite._optimizer.options import Cadence, Method
 from kfac_lite._optimizer.problem import Leaves, Problem, check_axes
@@ -107,7 +108,7 @@ def update(
         functools.partial(rule, problem), momentum, *arguments, like=like
     )
 
-    average, roots, usual, damping = tree.select(
+    average, roots, usual, damping = optax.tree.where(
         ok,
         (average, roots, usual, damping),
         (old, old_roots, state.usual_sizes, state.last_damping),
