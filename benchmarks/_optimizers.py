@@ -132,6 +132,8 @@ CONTESTANTS = {
 }
 # The two rows that the others are measured against.
 HEADLINE = ("kfac", "kfac_best")
+# The others give up after this many times the seconds of the faster of those two.
+PATIENCE = 10
 
 
 def installed(name: str) -> bool:

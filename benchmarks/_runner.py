@@ -276,7 +276,9 @@ def compile_all(
 
     def prepare(workload: Workload) -> None:
         params = workload.params(0)
-        jax.block_until_ready(workload.score(params, workload.data) if score else params)
+        jax.block_until_ready(
+            workload.score(params, workload.data) if score else params
+        )
 
     workloads = dict.fromkeys(runner.workload for runner in runners)
     errors: dict[Runner, Exception] = {}
