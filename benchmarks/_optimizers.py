@@ -132,7 +132,9 @@ CONTESTANTS = {
 }
 # The two rows that the others are measured against.
 HEADLINE = ("kfac", "kfac_best")
-# The others give up after this many times the seconds of the faster of those two.
+# With their closest rivals: those that come first when time is short.
+LEADING = (*HEADLINE, "muon", "adam")
+# The others give up after this many times the seconds of the faster headline row.
 PATIENCE = 10
 
 

@@ -30,8 +30,8 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
     },
     ("gpt", "small"): {
         "layers": 2,
-        "width": 64,
-        "heads": 2,
+        "width": 96,
+        "heads": 3,
         "context": 64,
         "batch": 16,
     },

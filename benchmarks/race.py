@@ -8,9 +8,10 @@ Each race replaces its own RACE.json; results.md and races.png cover the whole f
 """
 
 import dataclasses
+import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,9 @@ class Lane:
 
     @property
     def is_long_shot(self) -> bool:
-        return not self.entry["tuned"]["met"] and math.isfinite(self.limit())
+        """Whether its first run is yet to come, and will be sized by our seconds."""
+        open_ended = not self.entry["tuned"]["met"] and not self.row["runs"]
+        return open_ended and math.isfinite(self.limit())
 
     def limit(self) -> float:
         """The seconds after which to give up."""
@@ -121,36 +124,43 @@ def main(argv: Sequence[str]) -> None:
             lane.row["memory_bytes"] = lane.runner.memory_bytes
     lanes = [lane for lane in lanes if lane.runner not in errors]
 
-    def left() -> float:
-        return began + values.budget - time.monotonic()
-
-    def run(lane: Lane, seed: int, steps: int) -> None:
-        lane.run(seed, steps)
-        _records.write(paths[lane.record["race"]], lane.record)
-
-    def finish(lane: Lane, seed: int) -> None:
-        while (steps := lane.next_steps(seed)) and lane.seconds_for(steps) < left():
-            run(lane, seed, steps)
-
-    # Seed by seed, so that a short budget costs everyone alike.
-    for seed in SEEDS:
-        for lane in lanes:
-            if not lane.is_long_shot:
-                finish(lane, seed)
-    long_shots = sorted((lane for lane in lanes if lane.is_long_shot), key=Lane.limit)
-    waiting = [lane for lane in long_shots if not lane.row["runs"]]
-    for done, lane in enumerate(waiting):
-        seconds = min(lane.limit(), left() / (len(waiting) - done))
-        if seconds > 0:
-            run(lane, SEEDS[0], lane.steps_in(seconds))
-    for seed in SEEDS[1:]:
-        for lane in long_shots:
-            finish(lane, seed)
+    _race(
+        lanes,
+        left=lambda: began + values.budget - time.monotonic(),
+        save=lambda record: _records.write(paths[record["race"]], record),
+    )
     if any(lane.row["runs"] for lane in lanes):
         report.draw(Path(values.output))
     elif not errors:
         raise UserError("The budget ran out before the first run. Raise --budget.")
     _cli.check_compiled(errors)
+
+
+def _race(
+    lanes: Sequence[Lane], left: Callable[[], float], save: Callable[[Any], None]
+) -> None:
+    """Makes the runs, in an order that leaves the most to say if time runs out."""
+
+    def finish(group: Sequence[Lane], seeds: Sequence[int]) -> None:
+        for seed, lane in itertools.product(seeds, group):
+            while not lane.is_long_shot and (steps := lane.next_steps(seed)):
+                if lane.seconds_for(steps) >= left():
+                    break
+                lane.run(seed, steps)
+                save(lane.record)
+
+    leading = [lane for lane in lanes if lane.runner.optimizer in _optimizers.LEADING]
+    finish(leading, SEEDS[:1])
+    finish(lanes, SEEDS[:1])
+    finish(leading, SEEDS[1:])
+    long_shots = sorted((lane for lane in lanes if lane.is_long_shot), key=Lane.limit)
+    for done, lane in enumerate(long_shots):
+        seconds = min(lane.limit(), left() / (len(long_shots) - done))
+        # A miss in less than our own time would show nothing.
+        if seconds > lane.limit() / _optimizers.PATIENCE:
+            lane.run(SEEDS[0], lane.steps_in(seconds))
+            save(lane.record)
+    finish(lanes, SEEDS[1:])
 
 
 def _line_up(values: Any, command: str) -> list[Lane]:

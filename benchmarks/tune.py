@@ -3,7 +3,7 @@
     python -m benchmarks.tune --races=autoencoder --budget=600
 
 Every run is saved as it ends, and the same command goes on where it stopped. Under a
-budget, every optimizer gets a working setting before any is refined.
+budget, the runs that decide most for their seconds go first.
 """
 
 import dataclasses
@@ -22,6 +22,13 @@ from examples._errors import UserError
 SEED = 0
 # With no time of ours to go by, a search ends at this multiple of its first schedule.
 _LONGEST = 8
+# For the leading optimizers, and for the rest.
+_WEIGHTS = {
+    Stage.FIND: (0, 1),
+    Stage.CONFIRM: (1, 4),
+    Stage.MATCH: (4, 16),
+    Stage.GIVE_UP: (4, 16),
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,15 +61,12 @@ class Search:
         )
         return _search.next_trial(problem, runs)
 
-    def urgency(self, trial: _search.Trial) -> tuple[int, float]:
-        """Lower goes first: what the headline needs, and cheap before dear."""
-        if self.name in _optimizers.HEADLINE:
-            ranks = {Stage.FIND: 0, Stage.CONFIRM: 3}
-        elif _optimizers.CONTESTANTS[self.name].peer:
-            ranks = {Stage.FIND: 1, Stage.CONFIRM: 3, Stage.MATCH: 4}
-        else:
-            ranks = {Stage.FIND: 2, Stage.CONFIRM: 5}
-        return ranks.get(trial.stage, 6), _settings.run_seconds(self.entry, trial.steps)
+    def urgency(self, trial: _search.Trial) -> tuple[float, bool]:
+        """Lower goes first: a run's seconds, weighted by how little it decides."""
+        leading = self.name in _optimizers.LEADING
+        weight = _WEIGHTS[trial.stage][0 if leading else 1]
+        seconds = _settings.run_seconds(self.entry, trial.steps)
+        return weight * seconds, self.name not in _optimizers.HEADLINE
 
     def runner(self) -> Runner:
         options, values = self.entry["options"], _settings.start_values(self.entry)
