@@ -48,7 +48,7 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
 
 def parse(argv: Sequence[str], about: str | None, names: str, **defaults: Any) -> Any:
     """Parses the flags in `names`, and fills in the size and the settings' path."""
-    values = flags.FlagValues()
+    values: Any = flags.FlagValues()
     for name in names.split():
         define, default, meaning = _FLAGS[name]
         if name in defaults:

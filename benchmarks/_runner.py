@@ -55,6 +55,12 @@ class Runner:
         memory_bytes: The step's arguments, results and temporaries, without the data.
     """
 
+    compile_seconds: float
+    memory_bytes: int | None
+    _lowered: tuple[Any, ...]
+    _programs: dict[int, Any]
+    _warm: bool
+
     def __init__(
         self,
         workload: Workload,
@@ -258,11 +264,11 @@ class Runner:
             )
 
     def _forget_programs(self) -> None:
-        self._lowered: tuple[Any, ...] = ()
-        self._programs: dict[int, Any] = {}
+        self._lowered = ()
+        self._programs = {}
         self._warm = False
         self.compile_seconds = 0.0
-        self.memory_bytes: int | None = None
+        self.memory_bytes = None
 
 
 def compile_all(

@@ -38,7 +38,8 @@ _SHAPES: dict[tuple[str, str], dict[str, Any]] = {
 }
 _TARGETS = {
     "full": {"autoencoder": 1.35, "resnet": 0.5, "gpt": 1.6},
-    "small": {"autoencoder": 6.0, "resnet": 2.0, "gpt": 1.8},
+    # For resnet and gpt, what Adam reaches on the bundled data in a minute of CPU time.
+    "small": {"autoencoder": 6.0, "resnet": 1.3, "gpt": 1.7},
 }
 _FULL_IMAGES = (60_000, 10_000)
 _FULL_CHARACTERS = 1_000_000

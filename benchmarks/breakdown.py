@@ -7,6 +7,7 @@ inverses as well, and on its own periods. Options come from the tuned settings.
 """
 
 import inspect
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -82,14 +83,12 @@ def split(runner: Runner, periods: dict[str, int], gradient: float) -> dict[str,
         return runner.step_seconds(steps, skip, 3, _RATE, **options)
 
     neither, statistics = timed(_NEVER, _NEVER, 20), timed(1, _NEVER, 10)
-    cycle = max(periods.values())
+    own = periods["statistics_period"], periods["inverse_period"]
     return {
         "preconditioning": neither - gradient,
         "statistics": statistics - neither,
         "inverses": timed(1, 1, 10) - statistics,
-        "step": timed(
-            *(periods[name] for name in _PERIODS), steps=cycle * -(-20 // cycle)
-        ),
+        "step": timed(*own, max(own) * math.ceil(20 / max(own))),
     }
 
 
