@@ -73,7 +73,9 @@ def make_task(config: ConfigDict, model: _models.GPT, text: _text_data.Text) -> 
         else:
             tx = BASELINES[name](rate, **decay)
         if config.accumulation > 1:
-            tx = optax.MultiSteps(tx, config.accumulation)
+            multi: Any = optax.MultiSteps(tx, config.accumulation)
+            # Without this type, a wrapper around it would not pass `batch` on.
+            tx = optax.GradientTransformationExtraArgs(multi.init, multi.update)
         if scale_loss:
             # Outermost, as one overflow would stay in MultiSteps' sum for good.
             tx = optax.apply_if_finite(tx, max_consecutive_errors=2**31 - 1)

@@ -1,0 +1,108 @@
+"""The examples learn, compare optimizers and leave a full record."""
+
+import importlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageColor
+
+from examples import _figures, autoencoder, mnist
+
+NAMES = ("kfac", "adam", "sgd")
+
+
+@pytest.fixture(scope="module")
+def compared(tmp_path_factory, data_flag):
+    """The workdir and results of one command that runs all the optimizers."""
+    folder = tmp_path_factory.mktemp("compared")
+    flags = [f"--optimizer={','.join(NAMES)}", f"--workdir={folder}", data_flag]
+    sizes = ["--steps=10", "--config.eval_every=4", "--config.widths=8"]
+    return folder, autoencoder.main(["autoencoder", *flags, *sizes])
+
+
+def test_each_optimizer_descends_in_its_own_way(compared):
+    first, last = (
+        [result.history[row]["train_error"] for result in compared[1].values()]
+        for row in (0, -1)
+    )
+    assert np.less(last, first).all()
+    assert len(set(last)) == len(NAMES)
+
+
+def test_all_start_from_the_same_parameters_and_batch(compared):
+    first, *others = (result.history[0]["loss"] for result in compared[1].values())
+    assert others == pytest.approx([first, first])
+
+
+def test_the_table_and_the_plots_show_every_optimizer(compared, table):
+    folder, results = compared
+    rows = table(folder / "comparison.md")
+    assert tuple(rows) == NAMES
+    pixels = np.array(Image.open(folder / "comparison.png").convert("RGB"))
+    for name in NAMES:
+        assert rows[name] == pytest.approx(results[name].history[-1], rel=1e-3)
+        drawn = (pixels == ImageColor.getrgb(_figures.COLOURS[name])).all(-1)
+        assert all(half.any() for half in np.array_split(drawn, 2, axis=1))
+    assert np.array(Image.open(folder / "reconstructions.png")).std() > 0
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_metrics_and_tensorboard_run_from_the_first_step_to_the_last(
+    compared, metrics, events, name
+):
+    folder, results = compared
+    rows, board = metrics(folder / name), events(folder / name)
+    steps = [1, 4, 8, 10]
+    assert rows == results[name].history
+    assert [row["step"] for row in rows] == steps
+    losses = {event.step: event.value for event in board.Scalars("loss")}
+    assert losses == pytest.approx({row["step"]: row["loss"] for row in rows})
+    for tag in ("params/Dense_0/kernel", "grads/Dense_0/kernel"):
+        found = {e.step: e.histogram_value.num for e in board.Histograms(tag)}
+        assert found == dict.fromkeys(steps, 784 * 8)
+    assert ("kfac/angle_degrees" in board.Tags()["scalars"]) == (name == "kfac")
+
+
+def test_compiling_is_not_counted_as_stepping(compared):
+    first, *_, last = compared[1]["kfac"].history
+    assert 0 < first["seconds"] < first["compile_seconds"] == last["compile_seconds"]
+    assert last["ms_per_step"] == pytest.approx(1000 * last["seconds"] / 10)
+
+
+def test_kfac_learns_the_bundled_digits(capsys):
+    result = mnist.main(["mnist", "--steps=60", "--config.batch_size=32"])["kfac"]
+
+    shown, progress = capsys.readouterr()
+    error = result.history[-1]["test_error_percent"]
+    assert error < 20
+    assert "from the bundled subset of MNIST" in shown and "60/60" in progress
+    assert shown.splitlines()[-1].startswith("Result: optimizer=kfac step=60 ")
+    assert f"test_error_percent={error:.4g}" in shown.splitlines()[-1]
+
+
+def test_the_resnet_is_chosen_by_the_config(data_flag, capsys):
+    flags = ["--config.model=resnet", "--config.batch_size=2", "--optimizer=sgd"]
+    result = mnist.main(["mnist", data_flag, "--steps=1", *flags])["sgd"]
+    assert result.params["Conv_8"]["kernel"].shape == (3, 3, 128, 128)
+    assert np.isfinite(result.history[-1]["test_loss"])
+    assert "bundled" not in capsys.readouterr().out
+
+
+def test_nnx_learns_or_says_why_it_cannot_run(data_flag):
+    try:
+        importlib.import_module("flax.nnx")
+    except ImportError:
+        with pytest.raises(SystemExit, match=r"flax\.nnx does not import"):
+            importlib.import_module("examples.nnx")
+        return
+    nnx = importlib.import_module("examples.nnx")
+    history = nnx.main(["nnx", data_flag, "--steps=40"])["kfac"].history
+    assert history[-1]["test_error_percent"] < 35
+
+
+def test_a_diverged_run_is_reported_and_still_recorded(tmp_path, tiny, metrics, capsys):
+    flags = ["--optimizer=sgd", "--config.learning_rate.sgd=1e38"]
+    autoencoder.main([*tiny, *flags, f"--workdir={tmp_path}"])
+    assert "sgd diverged. Lower --config.learning_rate.sgd" in capsys.readouterr().out
+    assert metrics(tmp_path / "sgd")[-1]["loss"] is None
+    assert (tmp_path / "comparison.png").exists()
