@@ -107,9 +107,9 @@ def runs(entry: Entry) -> list[_search.Run]:
 
 
 def run_seconds(entry: Entry, steps: int) -> float:
-    """What `steps` will take, going by the latest run. Zero before there is one."""
-    run = next((r for r in entry["runs"][::-1] if _is_current(entry, r)), None)
-    return steps * run["seconds"] / run["steps"] if run else 0.0
+    """What `steps` take, by the least disturbed run. Zero before there is one."""
+    current = (run for run in entry["runs"] if _is_current(entry, run))
+    return steps * min((run["seconds"] / run["steps"] for run in current), default=0.0)
 
 
 def summarise(entry: Entry, target: float, trial: _search.Trial | None) -> None:
