@@ -86,7 +86,7 @@ def adaptive_kfac(
         loss_fn,
         example_batch,
         estimator=estimator,
-        inverse=inverse,
+        inverse="cholesky" if inverse == "auto" else inverse,
         step_rule="adaptive",
         max_factor_size=max_factor_size,
         has_aux=has_aux,
@@ -179,7 +179,9 @@ def _update(
         skipped_steps=state.skipped_steps + ~ok,
         rejected_steps=state.rejected_steps + (ok & ~accepted),
         last_damping=jnp.clip(state.last_damping * factor, *_DAMPING_RANGE),
-        last_update=problem.restore(optax.tree.where(ok, step, last), state.last_update),
+        last_update=problem.restore(
+            optax.tree.where(ok, step, last), state.last_update
+        ),
         estimates=estimates,
     )
 

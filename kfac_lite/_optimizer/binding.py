@@ -46,8 +46,10 @@ class Binding:
             raise ValueError(
                 "`batch` is missing, and `loss_fn` needs it: call `tx.update(grads, "
                 "state, params, batch=batch)`, or use `kfac_lite.TrainState`. If you "
-                "did, a wrapper dropped it: write `MultiSteps(chain(...))` and not "
-                "`chain(MultiSteps(...))`, and under `lookahead` pass no `loss_fn`."
+                "did, a wrapper dropped it. Write `MultiSteps(chain(...))` and not "
+                "`chain(MultiSteps(...))`; give `apply_if_finite` a `MultiSteps` as "
+                "`optax.GradientTransformationExtraArgs(multi.init, multi.update)`; and "
+                "under `lookahead` pass no `loss_fn`."
             )
         if params is None:
             raise ValueError(

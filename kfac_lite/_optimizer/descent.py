@@ -102,7 +102,7 @@ def update(
         arguments = (estimates.preconditioners, damping, numbers.norm_constraint)
     else:
         rule = steps.fixed_size
-        arguments = (roots, estimates.preconditioners, shares, damping)
+        arguments = (roots, estimates.preconditioners, sizes, shares, damping)
     like = {i: gradient[i] for i in problem.shapes}
     step: Leaves = _sharding.automatic(
         functools.partial(rule, problem), momentum, *arguments, like=like

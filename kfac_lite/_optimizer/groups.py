@@ -1,9 +1,10 @@
 """Decides how each block is preconditioned, and stacks those that are alike."""
 
+import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax.numpy as jnp
 from jax import Array
@@ -25,19 +26,16 @@ class Recipe:
         powers: That of each factor in the preconditioner. One at 0 is not kept.
         from_gradients: Whether the factors come from the gradients given to `update`,
             and not from a statistics pass.
-        orthogonal: Whether the whitened step is orthogonalised.
+        orthogonal: Whether the step is orthogonalised.
+        two_sided: Whether that comes between two halves of the power, not after it.
         corrected: Whether eigenvalues are measured in the factors' eigenbasis.
     """
 
     powers: tuple[float, ...]
     from_gradients: bool = False
     orthogonal: bool = False
+    two_sided: bool = False
     corrected: bool = False
-
-    @property
-    def two_sided(self) -> bool:
-        """Whether half the power is applied before orthogonalising, and half after."""
-        return self.orthogonal and not self.from_gradients
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,16 +98,27 @@ def form(
     layers: Mapping[Block, Layer], method: Method, estimator: str, examples: int
 ) -> tuple[Group, ...]:
     """Groups the blocks that get a preconditioner. The others take Adam's step."""
-    alike: dict[Hashable, tuple[Recipe, list[Block]]] = {}
+    alike = collections.defaultdict(list)
     for block, layer in layers.items():
-        if recipe := _recipe(block, layer, method, estimator, examples):
-            key = (recipe, block.factors, block.dtype)
-            alike.setdefault(key, (recipe, []))[1].append(block)
-    return tuple(Group(tuple(blocks), recipe) for recipe, blocks in alike.values())
+        if recipe := _recipe(block, layer, method, estimator):
+            alike[recipe, block.factors, block.dtype].append(block)
+    formed = []
+    for (recipe, _, _), blocks in alike.items():
+        # K-FAC treats the positions that share a weight as independent. They are not,
+        # which leaves the step with a lopsided spectrum that is worth evening out.
+        shared = any(
+            block.kind == "conv" or use.outputs.count > examples
+            for block in blocks
+            for use in layers[block].uses
+        )
+        if method.step_rule == "auto" and shared:
+            recipe = dataclasses.replace(recipe, orthogonal=True)
+        formed.append(Group(tuple(blocks), recipe))
+    return tuple(formed)
 
 
 def _recipe(
-    block: Block, layer: Layer, method: Method, estimator: str, examples: int
+    block: Block, layer: Layer, method: Method, estimator: str
 ) -> Recipe | None:
     count = len(block.factors)
     corrected = method.inverse == "ekfac" and block.kernel is not None
@@ -117,11 +126,17 @@ def _recipe(
         return Recipe((-1.0,) * count, corrected=corrected)
     if block.entrywise:
         return None
-    orthogonal = method.step_rule == "orthogonal" and count > 1
+    rule = method.step_rule
     if not layer.uses:
+        orthogonal = rule != "rms" and count > 1
         return Recipe((-0.5,) * count, from_gradients=True, orthogonal=orthogonal)
     powers = (-1.0, -1.0)
     if estimator == "empirical":
         # Its G shrinks with the gradient, so it is not safe to invert whole.
         powers = (-0.5, -0.5) if corrected else (-1.0, 0.0)
-    return Recipe(powers, orthogonal=orthogonal, corrected=corrected)
+    return Recipe(
+        powers,
+        orthogonal=rule in ("polar", "orthogonal"),
+        two_sided=rule == "orthogonal",
+        corrected=corrected,
+    )

@@ -15,8 +15,8 @@ from kfac_lite._curvature.likelihood import ESTIMATORS
 from kfac_lite._tracing.loss import Loss, LossFn
 from kfac_lite.linalg._common import choose
 
-INVERSES = ("cholesky", "eigh", "ekfac")
-STEP_RULES = ("auto", "rms", "orthogonal", "natural")
+INVERSES = ("auto", "cholesky", "newton_schulz", "eigh", "ekfac")
+STEP_RULES = ("auto", "rms", "polar", "orthogonal", "natural")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +81,11 @@ class Method:
                 '`step_rule="natural"` cannot be combined with `estimator="empirical"`: '
                 "that Fisher shrinks with the gradient, so its inverse takes ever longer "
                 'steps. Use "sampled" with a marked loss, or `step_rule="rms"`.'
+            )
+        if inverse == "newton_schulz" and step_rule in ("natural", "adaptive"):
+            raise ValueError(
+                '`inverse="newton_schulz"` is too rough for a step whose length comes '
+                'from the curvature. Use "cholesky".'
             )
         axes = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
         return cls(

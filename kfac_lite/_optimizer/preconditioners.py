@@ -19,6 +19,7 @@ from jax import Array
 from kfac_lite import linalg
 from kfac_lite._blocks import kronecker
 from kfac_lite._blocks.base import Block, Factor, Factors
+from kfac_lite._optimizer import solvers
 from kfac_lite._optimizer.groups import Group
 from kfac_lite._optimizer.options import Method
 from kfac_lite._optimizer.problem import Problem
@@ -26,8 +27,9 @@ from kfac_lite.linalg._common import nonzero, pseudo_power
 
 Preconditioner = dict[str, Array]
 
-# A larger entry is rounding noise, and two of them would overflow the step.
-_LARGEST_ENTRY = 1e15
+# A larger entry would overflow the step's norm. Damping of 1e-12 stays below it.
+_LARGEST_ENTRY = 2e12
+_ORTHOGONAL_STEPS = 5
 
 
 def identity(group: Group, method: Method) -> Preconditioner:
@@ -87,7 +89,9 @@ def invert(
                     if factor.diagonal:
                         results[label] = _raise_diagonal(group, x, share, power)
                     else:
-                        jobs[_solver(method, group, power)][label] = (x, share)
+                        jobs[solvers.choose(method.inverse, group.recipe, power)][
+                            label
+                        ] = (x, share)
                 places[block.name, factor.name] = labels[job]
     for solver, work in jobs.items():
         matrices, shares = ({k: pair[i] for k, pair in work.items()} for i in (0, 1))
@@ -132,10 +136,11 @@ def apply(
         precision="highest" if method.keeps_scale else None,
     )
     if recipe.corrected:
-        values = _damp_eigenvalues(method, preconditioner["eigenvalues"], damping)
+        values, gain = _damp_eigenvalues(method, preconditioner["eigenvalues"], damping)
         scales = pseudo_power(values, recipe.powers[0] / (2 if recipe.two_sided else 1))
         x = multiply(x, transpose=True) * scales
-        return multiply(_orthogonalize(x) * scales if recipe.two_sided else x)
+        x = _orthogonalize(x) if recipe.orthogonal else x
+        return multiply(x * (scales if recipe.two_sided else gain))
     x = multiply(x)
     if recipe.orthogonal:
         x = _orthogonalize(x)
@@ -195,34 +200,6 @@ def _raise_diagonal(group: Group, x: Array, share: Array, power: float) -> Any:
     return pseudo_power(x + share[:, None], power)
 
 
-def _solver(method: Method, group: Group, power: float) -> Callable[..., Any]:
-    if group.recipe.corrected:
-        return _eigenbasis
-    if method.inverse != "cholesky":
-        return _inverse_by_eigh if power == -1 else linalg.inverse_root
-    if power == -1:
-        return linalg.inverse
-    # Any root will do for whitening that is undone afterwards.
-    return linalg.inverse_cholesky if group.recipe.two_sided else _symmetric_root
-
-
-def _eigenbasis(matrices: Array, _: Array) -> tuple[Array, Array]:
-    return linalg.eigh(matrices)
-
-
-def _inverse_by_eigh(matrices: Array, damping: Array) -> Array:
-    return linalg.inverse(matrices, damping, "eigh")
-
-
-def _symmetric_root(matrices: Array, damping: Array) -> Array:
-    return jax.lax.platform_dependent(
-        matrices,
-        damping,
-        cpu=linalg.inverse_root,
-        default=functools.partial(linalg.inverse_root, method="newton_schulz"),
-    )
-
-
 def _is_sound(fresh: Preconditioner) -> Array:
     def one(name: str, x: Array) -> Array:
         limit = jnp.inf if name == "eigenvalues" else _LARGEST_ENTRY
@@ -245,14 +222,16 @@ def _start_correction(
     }
 
 
-def _damp_eigenvalues(method: Method, values: Array, damping: Array) -> Array:
-    """Damps so that a Kronecker product gets what damping its factors would give."""
+def _damp_eigenvalues(
+    method: Method, values: Array, damping: Array
+) -> tuple[Array, Array]:
+    """Returns them normalised, and damped as their factors would be, with the gain."""
     mean = values.mean((1, 2))
     share, gain = _split_damping(method, damping, jnp.sqrt(mean), 2)
     share, gain, mean = (kronecker.each(x, values) for x in (share, gain, mean))
     values = values / nonzero(mean)
     margins = values.mean(1, keepdims=True) + values.mean(2, keepdims=True)
-    return (values + share * margins + share**2) / gain
+    return values + share * margins + share**2, gain
 
 
 def _orthogonalize(x: Array) -> Array:
@@ -266,6 +245,8 @@ def _orthogonalize(x: Array) -> Array:
     quick = jnp.bfloat16 if x.dtype == jnp.float32 else None
     return jax.lax.platform_dependent(
         matrices,
-        cpu=linalg.orthogonalize,
-        default=functools.partial(linalg.orthogonalize, dtype=quick),
+        cpu=functools.partial(linalg.orthogonalize, steps=_ORTHOGONAL_STEPS),
+        default=functools.partial(
+            linalg.orthogonalize, steps=_ORTHOGONAL_STEPS, dtype=quick
+        ),
     ).reshape(x.shape)

@@ -17,6 +17,8 @@ from kfac_lite.linalg._common import nonzero
 
 # That of a typical step of Adam's, so that learning rates carry over.
 STEP_RMS = 0.2
+# Preconditioning scales momentum by 1e-7 to 1e24. This keeps its square in float32.
+_HEADROOM = 1e-9
 _ADAM_DECAY = 0.99
 _ADAM_LARGEST_STEP = 3.0
 # A layer's step shrinks once its momentum falls below this share of its usual size.
@@ -67,27 +69,29 @@ def fixed_size(
     momentum: Leaves,
     roots: Leaves,
     found: Mapping[str, Preconditioner],
+    sizes: Array,
     shares: Array,
     damping: Array,
 ) -> Leaves:
-    """Returns the step of the rules "rms" and "orthogonal"."""
+    """Returns the step of the rules that fix its size."""
     step: Leaves = {}
     start = 0
     for group in problem.groups:
         x = preconditioners.apply(
             group, problem.method, found[group.name], group.take(momentum), damping
         )
-        # Squares are taken at unit scale, where they cannot overflow or underflow.
-        x /= kronecker.each(nonzero(group.mean(jnp.abs(x))), x)
+        place = slice(start, start + group.stack)
+        if not group.recipe.orthogonal:
+            x = x / kronecker.each(nonzero(sizes[place]), x) * _HEADROOM
         rms = jnp.sqrt(group.mean(jnp.square(x)))
-        scale = STEP_RMS * shares[start : start + group.stack] / rms
-        x = jnp.where(kronecker.each(rms > 0, x), x * kronecker.each(scale, x), 0)
+        scale = kronecker.each(STEP_RMS * shares[place] / rms, x)
+        x = jnp.where(kronecker.each(rms > 0, x), x * scale, 0).astype(x.dtype)
         group.put(x, step, problem.shapes)
         start += group.stack
     others = [i for alike in _entrywise_by_shape(problem) for i in alike]
-    for place, i in enumerate(others, start):
+    for n, i in enumerate(others, start):
         ratio = momentum[i] / nonzero(roots[i])
-        step[i] = shares[place] * ratio.clip(-_ADAM_LARGEST_STEP, _ADAM_LARGEST_STEP)
+        step[i] = shares[n] * ratio.clip(-_ADAM_LARGEST_STEP, _ADAM_LARGEST_STEP)
     return step
 
 

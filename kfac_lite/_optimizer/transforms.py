@@ -15,6 +15,9 @@ from kfac_lite._tracing import parameters
 from kfac_lite._tracing.loss import LossFn
 from kfac_lite.linalg._common import choose
 
+# With less, the bound in `linalg.quick_inverse_root` would often overrule the user.
+_HEAVY_DAMPING = 0.05
+
 
 def kfac(
     learning_rate: optax.ScalarOrSchedule,
@@ -26,7 +29,7 @@ def kfac(
     weight_decay: float = 0.0,
     mask: Any | Callable[[optax.Params], Any] | None = None,
     estimator: str = "auto",
-    inverse: str = "cholesky",
+    inverse: str = "auto",
     step_rule: str = "auto",
     norm_constraint: float | None = None,
     ema_decay: float = 0.8,
@@ -61,11 +64,14 @@ def kfac(
         estimator: Where :math:`G` comes from: "sampled", "per_class" or "exact" for
             the Fisher, which needs a loss from `kfac_lite.losses`, or "empirical".
             "auto" is "sampled" for such a loss and "empirical" for any other.
-        inverse: "cholesky", "eigh" (the same result, more slowly), or "ekfac" (the
-            eigenbasis, with measured eigenvalues).
-        step_rule: "rms" is the rule above. "orthogonal" also orthogonalises the
-            whitened momentum. "auto" chooses between them for each layer. "natural"
-            is the textbook step, which is not rescaled.
+        inverse: "cholesky"; "eigh" (the same result, more slowly); "ekfac" (the
+            eigenbasis, with measured eigenvalues); or "newton_schulz" (see
+            `linalg.quick_inverse_root`). "auto" is "newton_schulz" on an accelerator
+            if `damping` is a fixed number of 0.05 or more, and otherwise "cholesky".
+        step_rule: "rms" is the rule above. "polar" orthogonalises that step.
+            "auto" is "polar" for weights shared between positions and for `tnt`
+            blocks, and "rms" for the rest. "orthogonal" orthogonalises half way, where
+            the momentum is white. "natural" is the textbook step, not rescaled.
         norm_constraint: For "natural": the largest squared Fisher norm of a step,
             before the learning rate multiplies it.
         ema_decay: What the factors' moving averages keep at each gathering.
@@ -143,7 +149,7 @@ def scale_by_kfac(
     damping: optax.ScalarOrSchedule = 0.1,
     momentum: optax.ScalarOrSchedule = 0.9,
     estimator: str = "auto",
-    inverse: str = "cholesky",
+    inverse: str = "auto",
     step_rule: str = "auto",
     norm_constraint: float | None = None,
     ema_decay: float = 0.8,
@@ -168,6 +174,11 @@ def scale_by_kfac(
         -0.040
     """
     choose("step_rule", step_rule, options.STEP_RULES)
+    check_number("damping", damping, schedule=True)
+    if inverse == "auto":
+        fixed = not callable(damping) and not isinstance(damping, jax.core.Tracer)
+        heavy = fixed and float(damping) >= _HEAVY_DAMPING  # type: ignore[arg-type]
+        inverse = "auto" if heavy and step_rule != "natural" else "cholesky"
     method = Method.of(
         loss_fn,
         example_batch,
@@ -178,7 +189,6 @@ def scale_by_kfac(
         has_aux=has_aux,
         axis_name=axis_name,
     )
-    check_number("damping", damping, schedule=True)
     check_number("momentum", momentum, "in [0, 1)", lambda x: 0 <= x < 1, schedule=True)
     options.check_seed(seed)
     if norm_constraint is not None:

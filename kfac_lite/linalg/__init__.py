@@ -4,7 +4,7 @@ Every function treats leading axes as a stack of matrices, works under `jax.jit`
 `jax.vmap`, and computes in float32 or wider. Damping is absolute here.
 """
 
-from kfac_lite.linalg._iterations import orthogonalize
+from kfac_lite.linalg._iterations import orthogonalize, quick_inverse_root
 from kfac_lite.linalg._kronecker import (
     kron_eigen_multiply,
     kron_multiply,
@@ -34,6 +34,7 @@ __all__ = [
     "pi_adjusted_factors",
     "pi_adjusted_inverses",
     "power",
+    "quick_inverse_root",
     "solve",
     "tnt_scale",
 ]

@@ -1,14 +1,18 @@
 """Newton-Schulz iterations, which need matrix products alone."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from kfac_lite.linalg._common import add_diagonal, matmul, nonzero
+from kfac_lite.linalg._common import add_diagonal, matmul, nonzero, square
 
 _MAX_ROOT_STEPS = 50
+# Past this, the rounding of TensorFloat-32 products swamps the largest eigenvalue's root.
+_QUICK_CONDITION = 1e4
 
 
 def _quintics(low: float, steps: int) -> list[tuple[float, float, float]]:
@@ -38,7 +42,8 @@ def orthogonalize(
     r"""Moves the singular values towards 1: :math:`U S V^T \mapsto U V^T`, roughly.
 
     With five steps, singular values above 0.2% of the Frobenius norm end within 5%
-    of 1. Smaller ones grow but stay smaller, and a zero matrix stays zero.
+    of 1. Smaller ones grow but stay smaller, and a zero matrix stays zero. Each step
+    fewer raises that threshold 3.6 times.
 
     Args:
         matrix: Shape ``(..., m, n)``, at any scale.
@@ -59,11 +64,53 @@ def orthogonalize(
     x /= nonzero(jnp.abs(x).max((-2, -1), keepdims=True))  # Or the norm underflows.
     x /= nonzero(jnp.linalg.norm(x, axis=(-2, -1), keepdims=True))
     x = x.astype(dtype or result_type)
-    for a, b, c in _quintics(2e-3, steps):
+    for a, b, c in _quintics(min(2e-3 * 3.6 ** (5 - steps), 0.5), steps):
         gram = x @ x.mT if wide else x.mT @ x
         polynomial = add_diagonal(b * gram + c * (gram @ gram), a)
         x = polynomial @ x if wide else x @ polynomial
     return x.astype(result_type)
+
+
+def quick_inverse_root(matrix: ArrayLike, damping: ArrayLike = 0.0) -> Array:
+    r"""Approximates :math:`(M + \lambda I)^{-1/2}` with a fixed 18 matrix products.
+
+    :math:`\lambda` is raised, if need be, to :math:`10^{-4} \|M\|_F`. That bound lets
+    the products run on an accelerator's tensor cores, with no loop for the host to
+    watch. The error is under 2% in float32, and typically a few percent in
+    TensorFloat-32. A zero matrix without damping, or a failure, gives NaN.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> root = quick_inverse_root(jnp.diag(jnp.array([3.0, 0.0])), damping=1.0)
+        >>> print(f"{root[0, 0]:.2f} {root[1, 1]:.2f}")
+        0.50 1.00
+    """
+    matrix = square(matrix)
+    unit = nonzero(jnp.abs(matrix).max((-2, -1), keepdims=True))
+    norm = (unit * jnp.linalg.norm(matrix / unit, axis=(-2, -1), keepdims=True))[
+        ..., 0, 0
+    ]
+    damping = jnp.maximum(jnp.asarray(damping, norm.dtype), norm / _QUICK_CONDITION)
+    scale = (norm + damping)[..., None, None]
+
+    # The coupled iteration, with each cubic stretched to lift the smallest singular
+    # value fastest (Chen and Chow, 2014). The margin is for rounding.
+    y = product = add_diagonal(matrix, damping) / scale
+    z, low, margin = None, _QUICK_CONDITION**-0.5, 1.04
+    while True:
+        last = low > 0.88
+        low /= margin
+        stretch = math.sqrt(3 / (1 + low + low**2))
+        low = stretch * low * (3 - (stretch * low) ** 2) / 2
+        gain = 1 if last else stretch / margin
+        factor = add_diagonal(-0.5 * gain**3 * product, 1.5 * gain)
+        z = factor if z is None else jnp.matmul(factor, z, precision="high")
+        if last:
+            break
+        y = jnp.matmul(y, factor, precision="high")
+        product = jnp.matmul(z, y, precision="high")
+    error = jnp.square(add_diagonal(product, -1)).sum((-2, -1), keepdims=True)
+    return jnp.where(error < 0.1 * matrix.shape[-1], z / jnp.sqrt(scale), jnp.nan)
 
 
 def newton_schulz_inverse_root(matrix: Array) -> Array:
