@@ -95,48 +95,41 @@ class Group:
 
 
 def form(
-    layers: Mapping[Block, Layer], method: Method, estimator: str, examples: int
+    layers: Mapping[Block, Layer], method: Method, estimator: str
 ) -> tuple[Group, ...]:
     """Groups the blocks that get a preconditioner. The others take Adam's step."""
     alike = collections.defaultdict(list)
     for block, layer in layers.items():
         if recipe := _recipe(block, layer, method, estimator):
             alike[recipe, block.factors, block.dtype].append(block)
-    formed = []
-    for (recipe, _, _), blocks in alike.items():
-        # K-FAC treats the positions that share a weight as independent. They are not,
-        # which leaves the step with a lopsided spectrum that is worth evening out.
-        shared = any(
-            block.kind == "conv" or use.outputs.count > examples
-            for block in blocks
-            for use in layers[block].uses
-        )
-        if method.step_rule == "auto" and shared:
-            recipe = dataclasses.replace(recipe, orthogonal=True)
-        formed.append(Group(tuple(blocks), recipe))
-    return tuple(formed)
+    return tuple(Group(tuple(blocks), key[0]) for key, blocks in alike.items())
 
 
 def _recipe(
     block: Block, layer: Layer, method: Method, estimator: str
 ) -> Recipe | None:
-    count = len(block.factors)
+    count, rule = len(block.factors), method.step_rule
     corrected = method.inverse == "ekfac" and block.kernel is not None
     if method.keeps_scale:
         return Recipe((-1.0,) * count, corrected=corrected)
     if block.entrywise:
         return None
-    rule = method.step_rule
     if not layer.uses:
         orthogonal = rule != "rms" and count > 1
         return Recipe((-0.5,) * count, from_gradients=True, orthogonal=orthogonal)
+    if rule == "auto":
+        # K-FAC treats the positions that share a weight as independent. They are not,
+        # which leaves the step with a lopsided spectrum that is worth evening out.
+        shared = any(len(use.outputs.others) > 1 for use in layer.uses)
+        rule = "polar" if shared or block.kind == "conv" else "rms"
     powers = (-1.0, -1.0)
     if estimator == "empirical":
         # Its G shrinks with the gradient, so it is not safe to invert whole.
-        powers = (-0.5, -0.5) if corrected else (-1.0, 0.0)
+        powers = (-1.0, -0.5 if rule == "polar" else 0.0)
+        powers = (-0.5, -0.5) if corrected else powers
     return Recipe(
         powers,
-        orthogonal=rule in ("polar", "orthogonal"),
+        orthogonal=rule != "rms",
         two_sided=rule == "orthogonal",
         corrected=corrected,
     )

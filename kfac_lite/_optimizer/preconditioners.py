@@ -6,7 +6,6 @@ restores it. A corrected group holds eigenvectors, and "eigenvalues" with their
 "weight", in their place.
 """
 
-import collections
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
@@ -20,7 +19,7 @@ from kfac_lite import linalg
 from kfac_lite._blocks import kronecker
 from kfac_lite._blocks.base import Block, Factor, Factors
 from kfac_lite._optimizer import solvers
-from kfac_lite._optimizer.groups import Group
+from kfac_lite._optimizer.groups import Group, Recipe
 from kfac_lite._optimizer.options import Method
 from kfac_lite._optimizer.problem import Problem
 from kfac_lite.linalg._common import nonzero, pseudo_power
@@ -29,7 +28,6 @@ Preconditioner = dict[str, Array]
 
 # A larger entry would overflow the step's norm. Damping of 1e-12 stays below it.
 _LARGEST_ENTRY = 2e12
-_ORTHOGONAL_STEPS = 5
 
 
 def identity(group: Group, method: Method) -> Preconditioner:
@@ -71,10 +69,8 @@ def invert(
     if method.step_rule == "adaptive":
         damping *= mean_eigenvalue(factors, problem)
 
-    jobs: dict[Callable[..., Any], dict[str, tuple[Array, Array]]]
-    jobs, places, gains = collections.defaultdict(dict), {}, {}
-    labels: dict[Hashable, str] = {}
-    results: dict[str, Any] = {}
+    jobs: dict[Hashable, solvers.Job] = {}
+    places, gains = {}, {}
     for group in problem.groups:
         for block in group.blocks:
             own = factors[block.name]
@@ -82,20 +78,13 @@ def invert(
             share, gains[block.name] = _split_damping(method, damping, size, len(own))
             for factor, power, padded in group.kept:
                 power /= 2 if group.recipe.two_sided else 1
-                job = (group.recipe, _identity_of(problem, block, factor), padded)
-                if job not in labels:
-                    labels[job] = label = str(len(labels))
-                    x = _normalise(own[factor.name], size == 0, padded)
-                    if factor.diagonal:
-                        results[label] = _raise_diagonal(group, x, share, power)
-                    else:
-                        jobs[solvers.choose(method.inverse, group.recipe, power)][
-                            label
-                        ] = (x, share)
-                places[block.name, factor.name] = labels[job]
-    for solver, work in jobs.items():
-        matrices, shares = ({k: pair[i] for k, pair in work.items()} for i in (0, 1))
-        results |= map_stacked(solver, matrices, shares)
+                key = (group.recipe, _identity_of(problem, block, factor))
+                places[block.name, factor.name] = key
+                if key not in jobs:
+                    x = _normalise(own[factor.name], size == 0)
+                    solver = solvers.choose(method.inverse, group.recipe, power, factor)
+                    jobs[key] = solvers.Job(solver, x, share, padded)
+    results = dict(zip(jobs, solvers.run(list(jobs.values()), map_stacked)))
 
     new, held = {}, {}
     for group in problem.groups:
@@ -139,11 +128,11 @@ def apply(
         values, gain = _damp_eigenvalues(method, preconditioner["eigenvalues"], damping)
         scales = pseudo_power(values, recipe.powers[0] / (2 if recipe.two_sided else 1))
         x = multiply(x, transpose=True) * scales
-        x = _orthogonalize(x) if recipe.orthogonal else x
+        x = _orthogonalize(x, recipe) if recipe.orthogonal else x
         return multiply(x * (scales if recipe.two_sided else gain))
     x = multiply(x)
     if recipe.orthogonal:
-        x = _orthogonalize(x)
+        x = _orthogonalize(x, recipe)
     if recipe.two_sided:
         x = multiply(x, transpose=True)
     return x * kronecker.each(preconditioner["gain"], x) if method.keeps_scale else x
@@ -172,14 +161,10 @@ def _split_damping(
     return jnp.where(size == 0, 1, share), gain
 
 
-def _normalise(factor: Array, vanishes: Array, padded: int) -> Array:
-    """Divides by the mean eigenvalue, and pads with the identity."""
+def _normalise(factor: Array, vanishes: Array) -> Array:
+    """Divides by the mean eigenvalue."""
     scale = jnp.where(vanishes, 0, 1 / nonzero(_mean(factor)))
-    size = factor.shape[1]
-    factor = factor * kronecker.each(scale, factor)
-    factor = jnp.pad(factor, [(0, 0)] + [(0, padded - size)] * (factor.ndim - 1))
-    padding = (jnp.arange(padded) >= size).astype(factor.dtype)
-    return factor + (jnp.diag(padding) if kronecker.is_full(factor) else padding)
+    return factor * kronecker.each(scale, factor)
 
 
 def _identity_of(problem: Problem, block: Block, factor: Factor) -> Hashable:
@@ -192,12 +177,6 @@ def _identity_of(problem: Problem, block: Block, factor: Factor) -> Hashable:
         (use.piece.scale, block.bias and use.bias and use.bias.scale) for use in uses
     ]
     return factor, block.stack, block.dtype, *scales, *(use.input_key for use in uses)
-
-
-def _raise_diagonal(group: Group, x: Array, share: Array, power: float) -> Any:
-    if group.recipe.corrected:
-        return x, jnp.ones_like(x)
-    return pseudo_power(x + share[:, None], power)
 
 
 def _is_sound(fresh: Preconditioner) -> Array:
@@ -234,7 +213,7 @@ def _damp_eigenvalues(
     return values + share * margins + share**2, gain
 
 
-def _orthogonalize(x: Array) -> Array:
+def _orthogonalize(x: Array, recipe: Recipe) -> Array:
     """Orthogonalises each member of a stack, as the squarest matrix that it makes."""
     dims = x.shape[1:]
     rows = min(
@@ -242,11 +221,10 @@ def _orthogonalize(x: Array) -> Array:
         key=lambda n: n + math.prod(dims) // n,
     )
     matrices = x.reshape(len(x), rows, -1)
+    # A small matrix that K-FAC has already evened out has no tiny singular values.
+    easy = min(matrices.shape[1:]) <= 128 and not recipe.from_gradients
+    iterate = functools.partial(linalg.orthogonalize, steps=3 if easy else 5)
     quick = jnp.bfloat16 if x.dtype == jnp.float32 else None
     return jax.lax.platform_dependent(
-        matrices,
-        cpu=functools.partial(linalg.orthogonalize, steps=_ORTHOGONAL_STEPS),
-        default=functools.partial(
-            linalg.orthogonalize, steps=_ORTHOGONAL_STEPS, dtype=quick
-        ),
+        matrices, cpu=iterate, default=functools.partial(iterate, dtype=quick)
     ).reshape(x.shape)

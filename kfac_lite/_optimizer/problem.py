@@ -65,9 +65,7 @@ class Problem:
             found = [layering.fallback(i, shape, None) for i, shape in shapes.items()]
 
         layers = _blocks.build(found, whole, method.limit)
-        stacked = groups.form(
-            layers, method, estimator, subsample.examples(batch.arrays)
-        )
+        stacked = groups.form(layers, method, estimator)
         blocks = [block for group in stacked for block in group.blocks]
         covered = {b.leaf for b in blocks} | {b.bias.leaf for b in blocks if b.bias}
         names = parameters.names(whole)

@@ -71,8 +71,8 @@ def check_fit(problem: Problem, estimates: Estimates) -> None:
 
 
 def is_due(step: Array, period: Any) -> Array:
-    """Says when to refresh: at first on every step, then half as often at 4, 8, 16..."""
-    early = 1 << (31 - jax.lax.clz(jnp.maximum(step // 2, 1)))
+    """Says when to refresh: at first on every step, then half as often at 8, 16, 32..."""
+    early = 1 << (31 - jax.lax.clz(jnp.maximum(step // 4, 1)))
     return step % jnp.minimum(early, jnp.asarray(period, jnp.int32)) == 0
 
 

@@ -1,23 +1,76 @@
-"""Chooses the routine that raises a stack of damped factors to a power."""
+"""Raises damped factors to their powers, in as few calls as possible."""
 
+import collections
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from kfac_lite import linalg
+from kfac_lite._blocks import kronecker
+from kfac_lite._blocks.base import Factor
 from kfac_lite._optimizer.groups import Recipe
+from kfac_lite.linalg._common import pseudo_power
 
 Solver = Callable[[Array, Array], Any]
 
+# Up to this size, a call costs more than its arithmetic, to compile and to launch.
+_SMALL = 160
+_NEARLY_EQUAL = 1.05
 
-def choose(inverse: str, recipe: Recipe, power: float) -> Solver:
+
+class Job(NamedTuple):
+    """A stack of factors with their damping, and the size to pad the result to."""
+
+    solver: Solver
+    factor: Array
+    damping: Array
+    padded: int
+
+
+def run(jobs: Sequence[Job], map_stacked: Callable[..., Any]) -> list[Any]:
+    """Returns each job's result. Matrices of nearly one size are solved together."""
+    results: list[Any] = [None] * len(jobs)
+    stacks = collections.defaultdict(list)
+    for i, job in enumerate(jobs):
+        if kronecker.is_full(job.factor):
+            stacks[job.solver].append(i)
+        else:
+            results[i] = job.solver(_pad(job.factor, job.padded), job.damping)
+    for solver, members in stacks.items():
+        members.sort(key=lambda i: -jobs[i].padded)
+        matrices, size = [], jobs[members[0]].padded
+        for job in (jobs[i] for i in members):
+            near = size <= max(_SMALL, _NEARLY_EQUAL * job.padded)
+            # Eigenvectors would mix with those of the padding.
+            size = size if near and solver is not _eigenbasis else job.padded
+            matrices.append(_pad(job.factor, size))
+        solved = map_stacked(solver, matrices, [jobs[i].damping for i in members])
+        for i, x in zip(members, solved):
+            size = jobs[i].padded
+            results[i] = x if solver is _eigenbasis else x[:, :size, :size]
+    return results
+
+
+def _pad(factor: Array, padded: int) -> Array:
+    """Extends a factor with the identity."""
+    size = factor.shape[1]
+    if size == padded:
+        return factor
+    factor = jnp.pad(factor, [(0, 0)] + [(0, padded - size)] * (factor.ndim - 1))
+    padding = (jnp.arange(padded) >= size).astype(factor.dtype)
+    return factor + (jnp.diag(padding) if kronecker.is_full(factor) else padding)
+
+
+def choose(inverse: str, recipe: Recipe, power: float, factor: Factor) -> Solver:
     """Returns one object for equal work, so that it can be stacked."""
     if recipe.corrected:
-        return _eigenbasis
+        return (lambda x, _: (x, jnp.ones_like(x))) if factor.diagonal else _eigenbasis
+    if factor.diagonal:
+        return lambda x, damping: pseudo_power(x + damping[:, None], power)
     if power == -1:
         return _solver(inverse, linalg.inverse, _inverse_by_eigh, _quick_inverse)
     # Any root will do for whitening that is undone afterwards.

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
-from kfac_lite._tracing import digits, jaxprs
+from kfac_lite._tracing import convolution, digits, jaxprs
 from kfac_lite._tracing.graph import CALLS
 from kfac_lite._tracing.jaxprs import Site
 from kfac_lite._tracing.model import Model
@@ -129,7 +129,10 @@ class _Runner:
         return call(values, feed)
 
     def _layer(self, eqn: JaxprEqn, values: list[Any], feed: _Feed) -> Array:
-        (output,) = _bind(eqn, values)
+        if convolution.pays(eqn, *values[:2]):
+            output = convolution.as_product(eqn, *values)
+        else:
+            (output,) = _bind(eqn, values)
         operands = list(values)
         for (_, i), (sums, context) in feed.items():
             use, tap = self.uses[i], _tap(self.measures[i])
