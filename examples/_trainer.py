@@ -103,7 +103,7 @@ class Trainer(parallel.Staged):
                 params, batch
             )
 
-        # K-FAC needs `batch=`. Adam and SGD ignore it.
+        # K-FAC: it needs `batch=`, which Adam and SGD ignore.
         updates, opt_state = self.tx.update(grads, opt_state, params, batch=batch)
 
         params = optax.apply_updates(params, updates)

@@ -94,7 +94,7 @@ def main(argv: Sequence[str]) -> _experiment.Results:
         return prior, before, posterior(prior, data.test_images)
 
     def conclude(results: _experiment.Results, folder: Path | None) -> None:
-        predictions = {}
+        predictions: dict[str, Any] = {}
         for name, result in results.items():
             prior, before, after = before_and_after(result.params)
             print(f"{name}: prior precision {prior:.3g}, by {held:,} held-out images")

@@ -51,7 +51,8 @@ def loss_fn(params: Any, batch: Any) -> jax.Array:
 def optimizer(name: str, rate: optax.Schedule, example_batch: Any) -> Any:
     if name == "kfac":
         # K-FAC: it takes the loss, and a batch to trace it with.
-        return kfac_lite.kfac(rate, loss_fn, example_batch)
+        # This model overfits less with heavier damping than the default.
+        return kfac_lite.kfac(rate, loss_fn, example_batch, damping=3.0)
     return BASELINES[name](rate)
 
 
@@ -62,7 +63,7 @@ def evaluate(params: Any, data: Any) -> dict[str, jax.Array]:
 
 
 def main(argv: Sequence[str]) -> _experiment.Results:
-    rates = {"kfac": 1e-2, "adam": 3e-3, "sgd": 5e-2}
+    rates = {"kfac": 1e-2, "adam": 1e-2, "sgd": 5e-2}
     config = _cli.config(batch_size=128, learning_rate=rates)
     options = _cli.parse(argv, __doc__, _mnist_flags.define(), config, steps=300)
     task = Task(

@@ -82,8 +82,6 @@ def launch():
 
     def start(name, *flags, **environment):
         settings = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-        # BLAS threads spin while they wait, which starves the other processes.
-        settings["OPENBLAS_NUM_THREADS"] = "1"
         processes.append(
             subprocess.Popen(
                 [sys.executable, "-m", f"examples.{name}", *flags],

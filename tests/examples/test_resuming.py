@@ -88,6 +88,7 @@ def test_two_hosts_train_as_one_device_does(tmp_path, tiny, unbroken, launch, ca
             JAX_NUM_PROCESSES="2",
             JAX_PROCESS_ID=str(index),
             JAX_NUM_CPU_DEVICES="2",
+            OPENBLAS_NUM_THREADS="1",  # Idle ones spin, and starve the other host.
         )
         for index in range(2)
     ]

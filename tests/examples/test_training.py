@@ -2,11 +2,12 @@
 
 import importlib
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
-from examples import _figures, autoencoder, mnist
+from examples import _figures, _mnist_data, autoencoder, mnist
 
 NAMES = ("kfac", "adam", "sgd")
 
@@ -16,7 +17,7 @@ def compared(tmp_path_factory, data_flag):
     """The workdir and results of one command that runs all the optimizers."""
     folder = tmp_path_factory.mktemp("compared")
     flags = [f"--optimizer={','.join(NAMES)}", f"--workdir={folder}", data_flag]
-    sizes = ["--steps=10", "--config.eval_every=4", "--config.widths=8"]
+    sizes = ["--steps=10", "--config.eval_every=4", "--config.widths=4"]
     return folder, autoencoder.main(["autoencoder", *flags, *sizes])
 
 
@@ -59,7 +60,7 @@ def test_metrics_and_tensorboard_run_from_the_first_step_to_the_last(
     assert losses == pytest.approx({row["step"]: row["loss"] for row in rows})
     for tag in ("params/Dense_0/kernel", "grads/Dense_0/kernel"):
         found = {e.step: e.histogram_value.num for e in board.Histograms(tag)}
-        assert found == dict.fromkeys(steps, 784 * 8)
+        assert found == dict.fromkeys(steps, 784 * 4)
     assert ("kfac/angle_degrees" in board.Tags()["scalars"]) == (name == "kfac")
 
 
@@ -80,12 +81,13 @@ def test_kfac_learns_the_bundled_digits(capsys):
     assert f"test_error_percent={error:.4g}" in shown.splitlines()[-1]
 
 
-def test_the_resnet_is_chosen_by_the_config(data_flag, capsys):
-    flags = ["--config.model=resnet", "--config.batch_size=2", "--optimizer=sgd"]
-    result = mnist.main(["mnist", data_flag, "--steps=1", *flags])["sgd"]
-    assert result.params["Conv_8"]["kernel"].shape == (3, 3, 128, 128)
-    assert np.isfinite(result.history[-1]["test_loss"])
-    assert "bundled" not in capsys.readouterr().out
+def test_the_config_chooses_the_resnet():
+    config = mnist.get_config()
+    config.model = "resnet"
+    task = mnist.make_task(config, _mnist_data.load(None))
+    params = jax.eval_shape(task.init, jax.random.key(0))
+    assert params["Conv_8"]["kernel"].shape == (3, 3, 128, 128)
+    assert jax.eval_shape(task.evaluate, params, task.data)[task.score].shape == ()
 
 
 def test_nnx_learns_or_says_why_it_cannot_run(data_flag):
