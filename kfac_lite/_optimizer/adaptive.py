@@ -30,6 +30,8 @@ from kfac_lite.linalg._common import nonzero
 
 # Damping is relative to the mean eigenvalue of the whole model's curvature.
 _DAMPING_RANGE = (1e-8, 1e8)
+# The exact model may need no damping, but its Kronecker approximation always does.
+_LEAST_BLOCK_DAMPING = 1e-2
 _DAMPING_DECAY = 0.95
 _DAMPING_ON_REJECTION = 2.0
 
@@ -38,12 +40,12 @@ def adaptive_kfac(
     loss_fn: LossFn,
     example_batch: Any,
     *,
-    damping: float = 1.0,
+    damping: float = 1e-2,
     estimator: str = "auto",
     inverse: str = "cholesky",
-    ema_decay: float = 0.95,
-    statistics_period: int = 1,
-    inverse_period: int = 10,
+    ema_decay: float = 0.9,
+    statistics_period: int = 4,
+    inverse_period: int = 16,
     max_factor_size: int | None = None,
     has_aux: bool = False,
     axis_name: Hashable | None = None,
@@ -64,7 +66,8 @@ def adaptive_kfac(
 
     Args:
         damping: Where :math:`\lambda` starts, relative to the mean eigenvalue of the
-            whole model's curvature. The other arguments are as in `kfac`.
+            whole model's curvature. The preconditioner uses the same share of each
+            block's mean eigenvalue, but at least 0.01. The other arguments are as in `kfac`.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax
@@ -151,12 +154,13 @@ def _update(
     ok &= state.format_version == FORMAT_VERSION
 
     refresher = refresh.Refresher(problem, cadence, gradient, state.step, state.key)
-    estimates = refresher.refresh(state.estimates, state.last_damping, ok)
+    block_damping = jnp.maximum(state.last_damping, _LEAST_BLOCK_DAMPING)
+    estimates = refresher.refresh(state.estimates, block_damping, ok)
     scale = preconditioners.mean_eigenvalue(estimates.factors, problem)
     damping = state.last_damping * scale
     direction = _sharding.automatic(
         functools.partial(steps.natural, problem),
-        *(gradient, estimates.preconditioners, damping),
+        *(gradient, estimates.preconditioners, block_damping),
         like=gradient,
     )
 

@@ -66,9 +66,6 @@ def invert(
 ) -> tuple[dict[str, Preconditioner], dict[str, Array]]:
     """Returns the new preconditioners, and whether each block's factorisation held."""
     method = problem.method
-    if method.step_rule == "adaptive":
-        damping *= mean_eigenvalue(factors, problem)
-
     jobs: dict[Hashable, solvers.Job] = {}
     places, gains = {}, {}
     for group in problem.groups:
@@ -116,7 +113,7 @@ def apply(
     x: Array,
     damping: Array,
 ) -> Array:
-    """Preconditions a group's stack. `damping` is absolute for `adaptive_kfac`."""
+    """Preconditions a group's stack. Only corrected eigenvalues need `damping` here."""
     recipe = group.recipe
     matrices = [preconditioner.get(factor.name) for factor in group.blocks[0].factors]
     multiply = functools.partial(
@@ -148,16 +145,12 @@ def _split_damping(
     """Returns the damping of each normalised factor, and the gain of their product.
 
     `size` is the `count`-th root of a block's mean eigenvalue. A block without
-    curvature gets the identity or, where damping is absolute, the damping's inverse.
+    curvature gets the identity.
     """
-    damping = damping.astype(size.dtype)
-    if not method.keeps_scale:
-        return jnp.where(size == 0, 1, damping), jnp.ones_like(size)
-    # With the trace norm, π-adjusted damping is the same share of each factor's mean.
-    share, fallback = damping ** (1 / count), jnp.ones_like(damping)
-    if method.step_rule == "adaptive":
-        share, fallback = share / nonzero(size), 1 / damping
-    gain = jnp.where(size == 0, fallback, nonzero(size) ** -count)
+    share, gain = damping.astype(size.dtype), jnp.ones_like(size)
+    if method.keeps_scale:
+        # With the trace norm, π-adjusted damping is one share of each factor's mean.
+        share, gain = share ** (1 / count), nonzero(size) ** -count
     return jnp.where(size == 0, 1, share), gain
 
 
