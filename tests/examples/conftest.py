@@ -5,10 +5,31 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from examples import _mnist_data
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_compilations(tmp_path_factory):
+    """Lets runs of the same model, in any process, compile it once."""
+    settings = {
+        "jax_compilation_cache_dir": str(tmp_path_factory.getbasetemp() / "compiled"),
+        "jax_persistent_cache_min_compile_time_secs": 0.05,
+    }
+    before = {name: getattr(jax.config, name) for name in settings}
+
+    def apply(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
+
+    apply(settings)
+    yield {name.upper(): str(value) for name, value in settings.items()}
+    apply(before)
 
 
 @pytest.fixture(scope="session")
@@ -76,12 +97,17 @@ def events():
 
 
 @pytest.fixture
-def launch():
+def launch(shared_compilations):
     """Starts `python -m examples.NAME`, compiling as the tests' own process does."""
     processes = []
 
     def start(name, *flags, **environment):
-        settings = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+        settings = {
+            "JAX_PLATFORMS": "cpu",
+            "JAX_NUM_CPU_DEVICES": str(jax.device_count()),
+            "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+            **shared_compilations,
+        }
         processes.append(
             subprocess.Popen(
                 [sys.executable, "-m", f"examples.{name}", *flags],

@@ -50,10 +50,9 @@ def test_the_example_scores_and_plots_before_and_after(
     tmp_path, data_flag, table, monkeypatch, capsys
 ):
     monkeypatch.setattr(laplace, "PRIORS", [1e-6, 100.0])
-    monkeypatch.setattr(laplace, "SAMPLES", 4)
     monkeypatch.setattr(laplace, "CHUNK", 20)
     # Long enough to learn 360 images by heart, which makes a model overconfident.
-    flags = ["--steps=200", "--config.batch_size=32", "--config.eval_every=200"]
+    flags = ["--steps=300", "--config.batch_size=32", "--config.eval_every=300"]
     flags += [data_flag, "--optimizer=adam", f"--workdir={tmp_path}"]
 
     last = laplace.main(["laplace", *flags])["adam"].history[-1]

@@ -1,0 +1,257 @@
+"""Each step rule and inverse, against its formula in NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.linalg
+import toys
+from toys import assert_close, assert_same, flat, normal
+
+import kfac_lite
+from kfac_lite import linalg, losses
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+class Regression:
+    """A layer with a bias whose factors are known, at a size that gets padded."""
+
+    def __init__(self, inputs=5, rows=12, level=3):
+        self.x = normal(rows, inputs) * (1 + np.arange(inputs) % 3) + 0.5
+        self.y, self.mixing = normal(rows, 3, seed=1), normal(3, 3) + 2 * np.eye(3)
+        self.params = {"w": normal(inputs, 3), "b": normal(3)}
+        self.losses = toys.losses_at(level)
+        self.grads = jax.grad(self.loss_fn)(self.params, self.x)
+        self.d = self.matrix(self.grads)
+        self.rows = np.hstack([self.x, np.ones((rows, 1))])
+        self.a, self.g = self.rows.T @ self.rows / rows, self.mixing @ self.mixing.T
+
+    def loss_fn(self, p, x):
+        z = (x @ p["w"] + p["b"]) @ self.mixing
+        return self.losses.l2_loss(z, self.y).sum(1).mean()
+
+    def matrix(self, tree):
+        return np.vstack([tree["w"], tree["b"]])
+
+    def step(self, estimator="exact", **options):
+        tx = kfac_lite.scale_by_kfac(self.loss_fn, self.x, estimator=estimator, **options)
+        state = tx.init(self.params)
+        return self.matrix(tx.update(self.grads, state, self.params, batch=self.x)[0])
+
+
+def damped(factor, damping, power=-1):
+    factor = factor + damping * np.trace(factor) / len(factor) * np.eye(len(factor))
+    return scipy.linalg.fractional_matrix_power(factor, power).real
+
+
+def sized(x):
+    return 0.2 * x / np.sqrt(np.mean(x**2))
+
+
+@pytest.mark.parametrize(
+    ("inverse", "inputs", "tolerance"),
+    [
+        ("auto", 5, 1e-9),
+        ("cholesky", 66, 1e-9),
+        ("eigh", 66, 1e-9),
+        ("ekfac", 5, 1e-9),  # G is the same for each row, so nothing needs correcting.
+        ("newton_schulz", 66, 0.03),
+    ],
+)
+def test_rms(inverse, inputs, tolerance):
+    r = Regression(inputs)
+    want = sized(damped(r.a, 0.2) @ r.d @ damped(r.g, 0.2))
+    assert_close(r.step(damping=0.2, inverse=inverse, step_rule="rms"), want, tolerance)
+
+
+@pytest.mark.parametrize("inverse", ["cholesky", "eigh", "ekfac"])
+def test_orthogonal(inverse):
+    r = Regression()
+    a, g = damped(r.a, 0.1, -0.5), damped(r.g, 0.1, -0.5)
+    want = sized(a @ scipy.linalg.polar(a @ r.d @ g)[0] @ g)
+    assert_close(r.step(inverse=inverse, step_rule="orthogonal"), want, 0.08)
+
+
+def test_polar():
+    r = Regression()
+    want = sized(scipy.linalg.polar(damped(r.a, 0.1) @ r.d @ damped(r.g, 0.1))[0])
+    assert_close(r.step(step_rule="polar"), want, 0.08)
+
+
+def test_auto_is_polar_only_for_a_shared_weight():
+    r = Regression()
+    assert_same(r.step(), r.step(step_rule="rms"))
+    r.x, r.y = r.x.reshape(3, 4, -1), r.y.reshape(3, 4, -1)
+    assert_same(r.step(), r.step(step_rule="polar"))
+
+
+@pytest.mark.parametrize("inverse", ["cholesky", "ekfac"])
+def test_natural_uses_pi_adjusted_damping(inverse):
+    r = Regression()
+    means = np.trace(r.a) / len(r.a), np.trace(r.g) / len(r.g)
+    pi, root = np.sqrt(means[0] / means[1]), np.sqrt(0.03 * means[0] * means[1])
+    a, g = r.a + pi * root * np.eye(len(r.a)), r.g + root / pi * np.eye(3)
+    want = np.linalg.inv(a) @ r.d @ np.linalg.inv(g)
+    options = {"step_rule": "natural", "damping": 0.03, "inverse": inverse}
+    assert_close(r.step(**options), want, 1e-9)
+    short = r.step(**options, norm_constraint=1e-3)
+    assert_close(short, want * np.sqrt(1e-3 / np.sum(want * (a @ want @ g))), 1e-9)
+
+
+def test_ekfac_measures_the_curvature_along_the_eigenvectors():
+    w, x = normal(3, 2), normal(9, 3)
+
+    def loss_fn(w, x):
+        return losses.sigmoid_binary_cross_entropy(x @ w @ normal(2, 2), 1.0).sum()
+
+    hessian = toys.dense_hessian(lambda w: loss_fn(w, x), w)
+    p = jax.nn.sigmoid(x @ w @ normal(2, 2))
+    g = normal(2, 2) @ np.diag((p * (1 - p)).sum(0)) @ normal(2, 2).T
+    basis = np.kron(np.linalg.eigh(x.T @ x)[1], np.linalg.eigh(g)[1])
+    grads = jax.grad(loss_fn)(w, x)
+    want = basis @ (basis.T @ flat(grads) / np.diag(basis.T @ hessian @ basis))
+    tx = kfac_lite.scale_by_kfac(
+        loss_fn, x, estimator="exact", inverse="ekfac", step_rule="natural", damping=0.0
+    )
+    assert_close(tx.update(grads, tx.init(w), w, batch=x)[0], want, 1e-8)
+
+
+def test_the_empirical_fisher_inverts_only_the_inputs():
+    r = Regression(level=2)
+    assert_close(r.step("auto"), sized(damped(r.a, 0.1) @ r.d), 1e-9)
+
+
+def test_tnt_takes_a_symmetric_root_along_each_axis():
+    g = normal(4, 3, 2)
+    tx = kfac_lite.scale_by_kfac(step_rule="rms")
+    roots = [
+        damped(np.einsum(spec, g, g), 0.1, -0.5)
+        for spec in ("ijk,ljk->il", "ijk,ilk->jl", "ijk,ijl->kl")
+    ]
+    want = sized(np.einsum("ia,jb,kc,abc->ijk", *roots, g))
+    assert_close(tx.update(g, tx.init(g))[0], want, 1e-9)
+
+
+def test_a_wide_factor_is_kept_diagonal():
+    r = Regression()
+    want = sized(damped(np.diag(np.diag(r.a)), 0.1) @ r.d @ damped(r.g, 0.1))
+    assert_close(r.step(max_factor_size=3), want, 1e-9)
+
+
+def test_layers_that_share_an_input_keep_their_own_steps():
+    x, gains = normal(7, 4), {"q": normal(3), "k": normal(3, seed=1)}
+    params = {"q": normal(4, 3), "k": normal(4, 3, seed=1), "v": normal(4, 3, seed=2)}
+
+    def loss_fn(p, x):
+        z = [x @ p["q"] * gains["q"], x @ p["k"] * gains["k"], x**2 @ p["v"]]
+        return losses.l2_loss(jnp.stack(z)).sum()
+
+    tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact")
+    grads = jax.grad(loss_fn)(params, x)
+    got = tx.update(grads, tx.init(params), params, batch=x)[0]
+    for name, a in {"q": x, "k": x, "v": x**2}.items():
+        g = np.diag(gains.get(name, np.ones(3)) ** 2)
+        want = sized(damped(a.T @ a, 0.1) @ grads[name] @ damped(g, 0.1))
+        assert_close(got[name], want, 1e-9)
+
+
+def test_momentum_and_factors_are_unbiased_moving_averages():
+    grads = [normal(3, 2, seed=i) for i in range(3)]
+    tx = kfac_lite.scale_by_kfac(
+        momentum=lambda step: 0.5, damping=lambda step: 1.0 + step, ema_decay=0.7,
+        step_rule="rms",
+    )  # fmt: skip
+    state = tx.init(grads[0])
+    for g in grads:
+        got, state = tx.update(g, state)
+    m = np.average([*grads, grads[-1]], 0, 0.5 ** np.arange(3, -1, -1))
+    a = np.average([g @ g.T for g in grads], 0, [0.49, 0.7, 1])
+    b = np.average([g.T @ g for g in grads], 0, [0.49, 0.7, 1])
+    assert_close(got, sized(damped(a, 3, -0.5) @ m @ damped(b, 3, -0.5)), 1e-9)
+    report = kfac_lite.diagnostics(state, spectra=True)
+    assert_close(report.blocks["params"].traces["axis0"], np.trace(a), 1e-9)
+    assert_close(report.blocks["params"].eigenvalues["axis1"], np.linalg.eigvalsh(b), 1e-9)
+    assert report.damping == 3
+
+
+def test_a_vector_takes_adams_step():
+    ours, adam = kfac_lite.scale_by_kfac(momentum=0.0), optax.scale_by_adam(0, 0.99, 0)
+    states = ours.init(normal(4)), adam.init(normal(4))
+    for i in range(4):
+        steps, states = zip(*(tx.update(normal(4, seed=i), s) for tx, s in zip((ours, adam), states)))
+        assert_close(*steps, 1e-6)
+
+
+def test_refreshes_start_on_every_step_and_settle_on_their_periods():
+    tx = kfac_lite.scale_by_kfac(statistics_period=3, inverse_period=6)
+    state, gathered, inverted = tx.init(normal(2, 2)), [], []
+    for step in range(45):
+        _, new = tx.update(normal(2, 2, seed=step), state)
+        for steps, part in [(gathered, "factors"), (inverted, "preconditioners")]:
+            if (flat(getattr(new.estimates, part)) != flat(getattr(state.estimates, part))).any():
+                steps.append(step)
+        state = new
+    assert gathered == [*range(8), 8, 10, 12, 14, *range(18, 45, 3)]
+    assert inverted == [*range(8), 8, 10, 12, 14, 20, 24, 28, 36, 42]
+    assert kfac_lite.diagnostics(state).blocks["params"].age == 2
+
+
+def test_a_large_batch_is_thinned_to_a_fair_sample():
+    x = jnp.tile(jnp.array([[1.0, 0.0], [0.0, 2.0]]), (3200, 1))
+
+    def loss_fn(w, x):
+        return losses.l2_loss(x @ w).mean()
+
+    def trace(seed):
+        tx, w = kfac_lite.scale_by_kfac(loss_fn, x, seed=seed), jnp.ones((2, 2))
+        state = tx.update(w, tx.init(w), w, batch=x)[1]
+        return kfac_lite.diagnostics(state).blocks["params"].traces["A"][0]
+
+    assert set(np.round(jax.jit(jax.vmap(trace))(jnp.arange(12)), 6)) == {1, 4}
+
+
+def test_adaptive_minimises_the_quadratic_model_in_its_plane():
+    r = Regression()
+    tx = kfac_lite.adaptive_kfac(r.loss_fn, r.x, estimator="exact", damping=0.5)
+    params, state, last = r.params, tx.init(r.params), []
+    curvature = np.kron(r.a, r.g)
+    for _ in range(3):
+        damping = float(kfac_lite.diagnostics(state).damping)
+        grads = jax.grad(r.loss_fn)(params, r.x)
+        d = r.matrix(grads)
+        direction = damped(r.a, damping**0.5) @ d @ damped(r.g, damping**0.5)
+        plane = np.stack([direction.ravel(), *last], 1)
+        model = curvature + damping * np.diag(curvature).mean() * np.eye(d.size)
+        want = -plane @ np.linalg.solve(plane.T @ model @ plane, plane.T @ d.ravel())
+        updates, state = tx.update(grads, state, params, batch=r.x)
+        assert_close(r.matrix(updates), want, 1e-8)
+        params, last = optax.apply_updates(params, updates), [want]
+        assert kfac_lite.diagnostics(state).damping < damping
+
+
+def test_adaptive_rejects_a_step_that_raises_the_loss_and_recovers():
+    def loss_fn(w, x):
+        return losses.l2_loss(jnp.tanh(x @ w), jnp.zeros((1, 1))).sum()
+
+    x, w = jnp.ones((1, 1)), jnp.full((1, 1), 2.0)
+    tx = kfac_lite.adaptive_kfac(loss_fn, x)
+    step, state, history = jax.jit(toys.make_step(tx, loss_fn)), tx.init(w), []
+    for _ in range(40):
+        w, state = step(w, state, x)
+        history.append(float(loss_fn(w, x)))
+    assert history[0] == loss_fn(jnp.full((1, 1), 2.0), x)
+    assert history == sorted(history, reverse=True)
+    assert history[-1] < 1e-6
+    assert kfac_lite.diagnostics(state).rejected_steps > 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_quick_root_is_close_and_bounds_the_condition(seed):
+    rows = np.asarray(normal(1 + 20 * seed, 30, seed=seed)) * 10.0 ** (3 * seed - 4)
+    matrix, damping = rows.T @ rows, [0, 0, 1, 1e11][seed]
+    matrix_damped = matrix + max(damping, np.linalg.norm(matrix) / 1e4) * np.eye(30)
+    root = np.asarray(linalg.quick_inverse_root(jnp.float32(matrix), damping), float)
+    assert_close(np.linalg.eigvalsh(root @ matrix_damped @ root), np.ones(30), 0.02)
+    assert np.isnan(linalg.quick_inverse_root(np.zeros((2, 2)))).all()
