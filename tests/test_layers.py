@@ -70,7 +70,9 @@ def random_convolution(seed, groups):
     specs = ["".join(rng.permutation(list(s + spatial))) for s in ("NC", "IO", "NC")]
     inputs = int(rng.integers(1, 3))
     x = array(specs[0], {"N": 2, "C": groups * inputs, **dict.fromkeys(spatial, 3)})
-    w = array(specs[1], {"I": inputs, "O": 2 * groups, **dict(zip(spatial, each(1, 3)))})
+    w = array(
+        specs[1], {"I": inputs, "O": 2 * groups, **dict(zip(spatial, each(1, 3)))}
+    )
     options = {
         "window_strides": each(1, 3) if len(spatial) < 3 else [2] * 3,
         "padding": list(zip(each(0, 2), each(0, 2))),
@@ -217,7 +219,9 @@ def test_layers_stacked_under_scan_get_a_block_each():
     stack, x = normal(3, 2, 2), normal(4, 2)
 
     def loss_fn(stack, x):
-        return weighted_entropy(lax.scan(lambda h, w: (jnp.tanh(h @ w), 0), x, stack)[0])
+        return weighted_entropy(
+            lax.scan(lambda h, w: (jnp.tanh(h @ w), 0), x, stack)[0]
+        )
 
     def forward(dense):
         h = x

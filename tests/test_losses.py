@@ -28,13 +28,17 @@ CALLS = [
 @pytest.mark.parametrize(("name", "args", "kwargs"), CALLS)
 def test_a_twin_has_optax_values_gradients_and_curvature(name, args, kwargs):
     ours, theirs = getattr(losses, name), getattr(optax.losses, name)
-    assert [*inspect.signature(ours).parameters] == [*inspect.signature(theirs).parameters]
+    assert [*inspect.signature(ours).parameters] == [
+        *inspect.signature(theirs).parameters
+    ]
 
     def total(function):
         return lambda z, batch=None: function(z, *args, **kwargs).mean()
 
     z, v = jnp.asarray(Z), normal(4, 3, seed=2)
-    np.testing.assert_allclose(ours(z, *args, **kwargs), theirs(z, *args, **kwargs), 1e-6)
+    np.testing.assert_allclose(
+        ours(z, *args, **kwargs), theirs(z, *args, **kwargs), 1e-6
+    )
     assert_close(jax.grad(total(ours))(z), jax.grad(total(theirs))(z), 1e-6)
     want = dense_hessian(total(theirs), z) @ v.ravel()
     assert_close(kfac_lite.ggn_vector_product(total(ours), z, (), v), want)

@@ -36,7 +36,9 @@ class Regression:
         return np.vstack([tree["w"], tree["b"]])
 
     def step(self, estimator="exact", **options):
-        tx = kfac_lite.scale_by_kfac(self.loss_fn, self.x, estimator=estimator, **options)
+        tx = kfac_lite.scale_by_kfac(
+            self.loss_fn, self.x, estimator=estimator, **options
+        )
         state = tx.init(self.params)
         return self.matrix(tx.update(self.grads, state, self.params, batch=self.x)[0])
 
@@ -172,7 +174,9 @@ def test_momentum_and_factors_are_unbiased_moving_averages():
     assert_close(got, sized(damped(a, 3, -0.5) @ m @ damped(b, 3, -0.5)), 1e-9)
     report = kfac_lite.diagnostics(state, spectra=True)
     assert_close(report.blocks["params"].traces["axis0"], np.trace(a), 1e-9)
-    assert_close(report.blocks["params"].eigenvalues["axis1"], np.linalg.eigvalsh(b), 1e-9)
+    assert_close(
+        report.blocks["params"].eigenvalues["axis1"], np.linalg.eigvalsh(b), 1e-9
+    )
     assert report.damping == 3
 
 
@@ -180,7 +184,9 @@ def test_a_vector_takes_adams_step():
     ours, adam = kfac_lite.scale_by_kfac(momentum=0.0), optax.scale_by_adam(0, 0.99, 0)
     states = ours.init(normal(4)), adam.init(normal(4))
     for i in range(4):
-        steps, states = zip(*(tx.update(normal(4, seed=i), s) for tx, s in zip((ours, adam), states)))
+        steps, states = zip(
+            *(tx.update(normal(4, seed=i), s) for tx, s in zip((ours, adam), states))
+        )
         assert_close(*steps, 1e-6)
 
 
@@ -190,7 +196,10 @@ def test_refreshes_start_on_every_step_and_settle_on_their_periods():
     for step in range(45):
         _, new = tx.update(normal(2, 2, seed=step), state)
         for steps, part in [(gathered, "factors"), (inverted, "preconditioners")]:
-            if (flat(getattr(new.estimates, part)) != flat(getattr(state.estimates, part))).any():
+            if (
+                flat(getattr(new.estimates, part))
+                != flat(getattr(state.estimates, part))
+            ).any():
                 steps.append(step)
         state = new
     assert gathered == [*range(8), 8, 10, 12, 14, *range(18, 45, 3)]
