@@ -1,7 +1,6 @@
 """The contestants, behind one interface."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -107,14 +106,9 @@ def _adaptive(workload: Workload, rate: optax.Schedule, options: Options) -> Met
     return _method(tx, loss_fn, needs_batch=True)
 
 
-def _kfac_defaults(options: Options) -> Options:
-    signature = inspect.signature(kfac_lite.kfac).parameters
-    return {name: signature[name].default for name in ("damping", "momentum")}
-
-
 # Ours come first, because the time after which a peer gives up depends on them.
 CONTESTANTS = {
-    "kfac_best": Contestant(_kfac_with(kfac_lite.losses), defaults=_kfac_defaults),
+    "kfac_best": Contestant(_kfac_with(kfac_lite.losses)),
     "kfac": Contestant(_kfac_with(kfac_lite.losses), takes_options=False),
     "kfac_unmarked": Contestant(_kfac_with(optax.losses)),
     "kfac_swap": Contestant(_kfac_swap),

@@ -46,7 +46,7 @@ def replicated(tree: Any, beside: Sequence[Any]) -> Any:
 
 
 def keep_replicated(tree: Any, mesh: AbstractMesh | None) -> Any:
-    """Stops the compiler from sharding `tree`, which would change a step's signature."""
+    """Stops the compiler from sharding `tree`, which would recompile the step."""
     if mesh is None or not mesh.are_all_axes_auto:
         return tree
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))

@@ -6,3 +6,13 @@ import pytest
 def float64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def nnx():
+    """Flax's NNX, which does not import with every version of JAX."""
+    try:
+        from flax import nnx
+    except (ImportError, AttributeError) as error:
+        pytest.skip(f"flax.nnx does not import with jax {jax.__version__}: {error}")
+    return nnx

@@ -261,7 +261,7 @@ opaque.defvjp(lambda x, w: (x @ w, (x, w)), lambda r, g: (g @ r[1].T, r[0].T @ g
 
 FALLBACKS = {
     "custom derivative": lambda w, x: opaque(x, w),
-    "itself": lambda w, x: x @ (w @ w),
+    "by a parameter": lambda w, x: x @ (w @ w),
     "passes through `exp`": lambda w, x: x @ jnp.exp(w),
     "tied": lambda w, x: w[x.argmax(1)] @ w.T,
     "reaches no loss": lambda w, x: x,

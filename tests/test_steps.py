@@ -218,7 +218,8 @@ def test_a_large_batch_is_thinned_to_a_fair_sample():
         state = tx.update(w, tx.init(w), w, batch=x)[1]
         return kfac_lite.diagnostics(state).blocks["params"].traces["A"][0]
 
-    assert set(np.round(jax.jit(jax.vmap(trace))(jnp.arange(12)), 6)) == {1, 4}
+    traces = jax.jit(jax.vmap(trace))(jnp.arange(12))
+    assert set(np.round(traces, 6).tolist()) == {1, 4}
 
 
 def test_adaptive_minimises_the_quadratic_model_in_its_plane():

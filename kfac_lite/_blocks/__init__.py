@@ -30,8 +30,9 @@ def factor_limit(max_factor_size: Any) -> int:
         return _DEFAULT_LIMIT
     if not isinstance(max_factor_size, numbers.Integral) or int(max_factor_size) < 1:
         raise ValueError(
-            f"`max_factor_size` must be a positive Python int; got {max_factor_size!r}. "
-            "It sets shapes, so under `optax.inject_hyperparams` name it in `static_args`."
+            f"`max_factor_size` must be a positive Python int; got {max_factor_size!r}."
+            " It sets shapes, so under `optax.inject_hyperparams` name it in "
+            "`static_args`."
         )
     return int(max_factor_size)
 

@@ -31,7 +31,7 @@ class Dense(Block):
     def sum_rows(
         self, function: Callable[[Array, Array], Any], use: Use, other: Array, g: Array
     ) -> Any:
-        """Sums `function` over chunks ``(groups, rows, n)`` of inputs and cotangents."""
+        """Sums `function` over inputs and cotangents, each ``(groups, rows, n)``."""
         assert use.inputs is not None
         return function(use.inputs(other), use.outputs(g))
 

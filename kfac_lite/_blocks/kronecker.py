@@ -1,4 +1,4 @@
-"""Algebra on stacked factors, each full ``(stack, n, n)`` or diagonal ``(stack, n)``."""
+"""Algebra on stacked factors: full ``(stack, n, n)`` or diagonal ``(stack, n)``."""
 
 import functools
 import operator

@@ -42,8 +42,12 @@ class _Space:
             block.put(
                 function(block, block.take(leaves)), found, dict(enumerate(shapes))
             )
-        return jax.tree.structure(v).unflatten(
-            found.get(i, x).astype(jnp.result_type(x, float)) for i, x in leaves.items()
+        return jax.tree.unflatten(
+            jax.tree.structure(v),
+            (
+                found.get(i, x).astype(jnp.result_type(x, float))
+                for i, x in leaves.items()
+            ),
         )
 
 

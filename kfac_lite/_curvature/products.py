@@ -59,17 +59,18 @@ def _hessian_product(loss: Loss, params: Any, batch: Packed, v: Any) -> Any:
     parameters.shapes(params)
     gradient, pull = jax.vjp(lambda p: jax.grad(loss)(p, batch.unpack()), params)
     leaves, treedef = jax.tree.flatten(gradient)
-    return pull(treedef.unflatten(_cast(v, params, leaves)))[0]
+    return pull(jax.tree.unflatten(treedef, _cast(v, params, leaves)))[0]
 
 
 @compiled_when_eager("loss")
 def _ggn_product(loss: Loss, params: Any, batch: Packed, v: Any) -> Any:
     model = tracing.trace(loss, params, batch)
-    model.require_marks("`ggn_vector_product`")
+    if not model.priors:
+        model.require_marks("`ggn_vector_product`")
     leaves, treedef = jax.tree.flatten(params)
     linear = Linearisation.of(model, [*leaves, *batch.arrays], range(len(leaves)))
     _, whitened = linear.push(dict(enumerate(_cast(v, params, leaves))))
-    return treedef.unflatten(linear.pull(whitened).values())
+    return jax.tree.unflatten(treedef, linear.pull(whitened).values())
 
 
 def _cast(v: Any, params: Any, leaves: Sequence[Array]) -> list[Array]:

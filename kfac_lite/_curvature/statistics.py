@@ -55,7 +55,7 @@ class Pass:
     def eigenvalues(
         self, blocks: Mapping[Block, Layer], bases: Mapping[str, Factors]
     ) -> dict[str, Array]:
-        """Returns each layer's curvature along its eigenvectors (George et al., 2018)."""
+        """Returns the curvature along each eigenvector (George et al., 2018)."""
 
         def tap(block: Block, use: Use, sums: Array) -> Tap:
             assert isinstance(block, Dense)

@@ -67,7 +67,8 @@ def adaptive_kfac(
     Args:
         damping: Where :math:`\lambda` starts, relative to the mean eigenvalue of the
             whole model's curvature. The preconditioner uses the same share of each
-            block's mean eigenvalue, but at least 0.01. The other arguments are as in `kfac`.
+            block's mean eigenvalue, but at least 0.01. The other arguments are as in
+            `kfac`.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax
@@ -238,6 +239,6 @@ def _dot(x: Any, y: Any) -> Array:
 
 
 def _unit(direction: Leaves) -> Leaves:
-    """Scales the largest entry to 1, so that products neither overflow nor underflow."""
+    """Scales the largest entry to 1, so that products stay in range."""
     largest = nonzero(jnp.stack([jnp.abs(x).max() for x in direction.values()]).max())
     return {i: x / largest.astype(x.dtype) for i, x in direction.items()}

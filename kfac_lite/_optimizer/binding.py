@@ -48,8 +48,8 @@ class Binding:
                 "state, params, batch=batch)`, or use `kfac_lite.TrainState`. If you "
                 "did, a wrapper dropped it. Write `MultiSteps(chain(...))` and not "
                 "`chain(MultiSteps(...))`; give `apply_if_finite` a `MultiSteps` as "
-                "`optax.GradientTransformationExtraArgs(multi.init, multi.update)`; and "
-                "under `lookahead` pass no `loss_fn`."
+                "`optax.GradientTransformationExtraArgs(multi.init, multi.update)`; "
+                "and under `lookahead` pass no `loss_fn`."
             )
         if params is None:
             raise ValueError(

@@ -78,9 +78,9 @@ class Method:
                 )
         if step_rule == "natural" and estimator == "empirical":
             raise ValueError(
-                '`step_rule="natural"` cannot be combined with `estimator="empirical"`: '
-                "that Fisher shrinks with the gradient, so its inverse takes ever longer "
-                'steps. Use "sampled" with a marked loss, or `step_rule="rms"`.'
+                '`step_rule="natural"` cannot be combined with `estimator="empirical"`:'
+                " that Fisher shrinks with the gradient, so its inverse takes ever "
+                'longer steps. Use "sampled" with a marked loss, or `step_rule="rms"`.'
             )
         if inverse == "newton_schulz" and step_rule in ("natural", "adaptive"):
             raise ValueError(

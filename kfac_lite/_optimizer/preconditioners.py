@@ -50,8 +50,7 @@ def mean_eigenvalue(factors: Mapping[str, Factors], problem: Problem) -> Array:
     """Returns that of the whole model's curvature, or 1 if it has none."""
     total = sum(block.size for block in problem.layers)
     parts = [
-        math.prod(map(_mean, factors[block.name].values())).sum()
-        * (math.prod(block.dims) / total)
+        _block_mean(factors[block.name]).sum() * (math.prod(block.dims) / total)
         for block in problem.layers
     ]
     return nonzero(jnp.asarray(sum(parts), problem.dtype))
@@ -71,7 +70,7 @@ def invert(
     for group in problem.groups:
         for block in group.blocks:
             own = factors[block.name]
-            size = math.prod(_mean(x) ** (1 / len(own)) for x in own.values())
+            size = _block_mean(own, 1 / len(own))
             share, gains[block.name] = _split_damping(method, damping, size, len(own))
             for factor, power, padded in group.kept:
                 power /= 2 if group.recipe.two_sided else 1
@@ -83,7 +82,8 @@ def invert(
                     jobs[key] = solvers.Job(solver, x, share, padded)
     results = dict(zip(jobs, solvers.run(list(jobs.values()), map_stacked)))
 
-    new, held = {}, {}
+    new = {}
+    held: dict[str, Array] = {}
     for group in problem.groups:
         fresh = {
             factor.name: jax.tree.map(
@@ -139,6 +139,11 @@ def _mean(factor: Array) -> Array:
     return kronecker.diagonal(factor).mean(1)
 
 
+def _block_mean(factors: Factors, power: float = 1) -> Array:
+    """Returns a power of the mean eigenvalue of a Kronecker product."""
+    return functools.reduce(jnp.multiply, (_mean(x) ** power for x in factors.values()))
+
+
 def _split_damping(
     method: Method, damping: Array, size: Array, count: int
 ) -> tuple[Array, Array]:
@@ -160,7 +165,7 @@ def _normalise(factor: Array, vanishes: Array) -> Array:
     return factor * kronecker.each(scale, factor)
 
 
-def _identity_of(problem: Problem, block: Block, factor: Factor) -> Hashable:
+def _identity_of(problem: Problem, block: Block, factor: Factor) -> tuple:
     """Returns a key that is equal for factors that are: q, k and v share their A."""
     uses = problem.layers[block].uses
     shared = uses and all(use.input_key is not None for use in uses)
@@ -183,9 +188,9 @@ def _is_sound(fresh: Preconditioner) -> Array:
 def _start_correction(
     group: Group, pairs: Mapping[str, Any], factors: Mapping[str, Factors]
 ) -> Preconditioner:
-    """Returns new bases, with Kronecker eigenvalues to stand until some are measured."""
+    """Returns new bases, with Kronecker eigenvalues until some are measured."""
     means = jnp.concatenate(
-        [math.prod(map(_mean, factors[block.name].values())) for block in group.blocks]
+        [_block_mean(factors[block.name]) for block in group.blocks]
     )
     values = kronecker.outer([values for values, _ in pairs.values()])
     return {name: basis for name, (_, basis) in pairs.items()} | {
@@ -215,7 +220,8 @@ def _orthogonalize(x: Array, recipe: Recipe) -> Array:
     )
     matrices = x.reshape(len(x), rows, -1)
     # A small matrix that K-FAC has already evened out has no tiny singular values.
-    easy = min(matrices.shape[1:]) <= 128 and not recipe.from_gradients
+    evened = not recipe.from_gradients and not recipe.two_sided
+    easy = evened and min(matrices.shape[1:]) <= 128
     iterate = functools.partial(linalg.orthogonalize, steps=3 if easy else 5)
     quick = jnp.bfloat16 if x.dtype == jnp.float32 else None
     return jax.lax.platform_dependent(

@@ -86,9 +86,12 @@ class Problem:
 
     def restore(self, leaves: Mapping[int, Array], like: PyTree) -> PyTree:
         """Undoes `number`, in the structure and types of `like`."""
-        return jax.tree.structure(like).unflatten(
-            leaves[i].astype(jnp.result_type(x)) if i in leaves else x
-            for i, x in self.number(like).items()
+        return jax.tree.unflatten(
+            jax.tree.structure(like),
+            (
+                leaves[i].astype(jnp.result_type(x)) if i in leaves else x
+                for i, x in self.number(like).items()
+            ),
         )
 
     def inputs(self, batch: Packed) -> list[Array]:

@@ -71,13 +71,13 @@ def check_fit(problem: Problem, estimates: Estimates) -> None:
 
 
 def is_due(step: Array, period: Any) -> Array:
-    """Says when to refresh: at first on every step, then half as often at 8, 16, 32..."""
+    """Says when to refresh: on every step, then half as often from 8, 16, 32..."""
     early = 1 << (31 - jax.lax.clz(jnp.maximum(step // 4, 1)))
     return step % jnp.minimum(early, jnp.asarray(period, jnp.int32)) == 0
 
 
 class Refresher(parallel.Staged):
-    """One step's refresh. Its staged methods become branches of the caller's program."""
+    """One step's refresh. Staged methods become branches of the caller's program."""
 
     def __init__(
         self, problem: Problem, cadence: Cadence, grads: Leaves, step: Array, key: Array
@@ -90,7 +90,7 @@ class Refresher(parallel.Staged):
     def refresh(
         self, estimates: Estimates, damping: Array, allowed: Array
     ) -> Estimates:
-        """Does whatever is due, if `allowed`. Most steps test one flag and do nothing."""
+        """Does whatever is due, if `allowed`. Most steps only test one flag."""
         if not self._problem.groups:
             return estimates
         gathering = is_due(self._step, self._cadence.statistics_period)

@@ -31,7 +31,7 @@ def count_sizes(problem: Problem) -> int:
 
 
 def sizes(problem: Problem, momentum: Leaves) -> Array:
-    """Returns the mean magnitude in each member of each group, then in each other leaf."""
+    """Returns the mean magnitude in each member of each group, then in other leaves."""
     found = [group.mean(jnp.abs(group.take(momentum))) for group in problem.groups]
     found += [
         jnp.abs(jnp.stack([momentum[i] for i in alike])).reshape(len(alike), -1).mean(1)

@@ -302,7 +302,8 @@ def _carry_products(
             view: View | None = (product.piece,)
             if not adds:
                 inputs = [view if j == i else None for j in range(len(nodes))]
-                view = (_follow(eqn, nodes, inputs) or [None])[0]
+                followed = _follow(eqn, nodes, inputs)
+                view = followed[0] if followed else None
             elif shape_of(eqn.invars[i]) == shape_of(eqn.outvars[0]):
                 view = views.scaled((product.piece,), _sign(eqn, i))
             else:

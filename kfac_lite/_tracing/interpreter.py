@@ -157,9 +157,7 @@ class _Runner:
             if role == "probe" or site in self.uses[i].scans
         }
 
-        def body(
-            carry: list[Any], turn: tuple[list[Any], _Feed]
-        ) -> tuple[list, _Result]:
+        def body(carry: list[Any], turn: tuple[list[Any], _Feed]) -> tuple[list, Any]:
             inputs = [*values[:consts], *carry, *turn[0]]
             outputs, found = self.evaluate(
                 eqn.params["jaxpr"], inputs, site, feed | turn[1]

@@ -67,7 +67,7 @@ def trace(
     shapes = parameters.shapes(params, owned)
 
     def flat_loss(leaves: list[Any], arrays: tuple[Any, ...]) -> jax.Array:
-        return loss_fn(treedef.unflatten(leaves), batch.unpack(arrays))
+        return loss_fn(jax.tree.unflatten(treedef, leaves), batch.unpack(arrays))
 
     with jax.disable_jit(False):  # A mark is a jit.
         jaxpr = jax.make_jaxpr(flat_loss, axis_env=axis_env)(leaves, batch.arrays)
@@ -81,7 +81,7 @@ def trace(
     loss = graph.settle(output, "is itself the loss")
 
     reached = layers.ancestors([loss])
-    found = [m for m in graph.marks if m.node in reached and math.prod(m.shape)]
+    found = [m for m in graph.marks if m.node in reached and 0 not in m.shape]
     marks = [mark for mark in found if mark.node.data or not loss.data]
     unmarked = (
         "`loss_fn` uses no function from `kfac_lite.losses` on its predictions. Take "

@@ -77,10 +77,10 @@ def _dense(call: Call, piece: Piece) -> Use:
         [i for i in range(len(shape_of(var))) if i not in (*inner, *batch)]
         for var, inner, batch in zip(call.eqn.invars, contracted, batched)
     ]
-    if rival := call.inputs[other].view:
-        # A parameter broadcast over the batch, such as a learned query, is the input.
-        if not _is_broadcast(_join(rival[0], free[other])):
-            raise NotALayer("is multiplied by a parameter rather than by an input")
+    rival = call.inputs[other].view
+    # A parameter broadcast over the batch, such as a learned query, is the input.
+    if rival and not _is_broadcast(_join(rival[0], free[other])):
+        raise NotALayer("is multiplied by a parameter rather than by an input")
     batch = range(len(batched[own]))
     stack = [i for i in batch if not _is_broadcast(piece.axes[batched[own][i]])]
     first = len(batch) + (len(free[0]) if own else 0)

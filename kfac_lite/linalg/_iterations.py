@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from kfac_lite.linalg._common import add_diagonal, matmul, nonzero, square
 
 _MAX_ROOT_STEPS = 50
-# Past this, the rounding of TensorFloat-32 products swamps the largest eigenvalue's root.
+# Past this, TensorFloat-32's rounding swamps the largest eigenvalue's root.
 _QUICK_CONDITION = 1e4
 
 

@@ -62,7 +62,7 @@ def power(matrix: ArrayLike, exponent: ArrayLike, damping: ArrayLike = 0.0) -> A
 
 
 def inverse_cholesky(matrix: ArrayLike, damping: ArrayLike = 0.0) -> Array:
-    r"""Returns the lower triangular :math:`R` with :math:`R^T R = (M + \lambda I)^{-1}`.
+    r"""Returns lower triangular :math:`R` with :math:`R^T R = (M + \lambda I)^{-1}`.
 
     :math:`R` whitens, but it is not the symmetric root; `inverse_root` is. Where the
     damped matrix is not positive definite, the result is NaN.

@@ -48,7 +48,10 @@ def map_stacked(
         raise ValueError("Pass `axis_name` inside a mapped axis or `mesh`, not both.")
     leaves, treedef = jax.tree.flatten(matrices)
     leaves = [square(leaf) for leaf in leaves]
-    columns = [treedef.flatten_up_to(extra) for extra in extras]
+    columns = [
+        jax.tree.leaves(jax.tree.map(lambda _, x: jnp.asarray(x), matrices, extra))
+        for extra in extras
+    ]
     if mesh is not None:
         axis_name = tuple(mesh.axis_names)
     if axis_name is not None:
@@ -74,11 +77,16 @@ def map_stacked(
         )
         ends = np.cumsum([len(stack) for stack in stacks])
         for i, stack, end in zip(members, stacks, ends):
-            results[i] = structure.unflatten(
-                x[end - len(stack) : end].reshape(leaves[i].shape[:-2] + x.shape[1:])
-                for x in outputs
+            results[i] = jax.tree.unflatten(
+                structure,
+                (
+                    x[end - len(stack) : end].reshape(
+                        leaves[i].shape[:-2] + x.shape[1:]
+                    )
+                    for x in outputs
+                ),
             )
-    return treedef.unflatten(results)
+    return jax.tree.unflatten(treedef, results)
 
 
 def _share_out(

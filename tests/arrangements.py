@@ -1,0 +1,113 @@
+"""The ways to spread a training step over devices."""
+
+import jax
+import numpy as np
+import optax
+import toys
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import kfac_lite
+from kfac_lite import parallel
+
+STEPS = 10
+REPLICATED = {"hidden": {"kernel": P(), "bias": P()}, "scale": P(), "head": P()}
+FSDP = {
+    "hidden": {"kernel": P(None, "data"), "bias": P("data")},
+    "scale": P("data"),
+    "head": P("data"),
+}
+TENSOR = {
+    "hidden": {"kernel": P(None, "model"), "bias": P("model")},
+    "scale": P("model"),
+    "head": P("model"),
+}
+
+
+def optimizer(level, **options):
+    """Levels 1 to 3, or "adaptive", all free of sampling."""
+    if level != 1:
+        options.setdefault("estimator", "empirical")
+    if level == "adaptive":
+        return kfac_lite.adaptive_kfac(toys.loss_at(3), toys.make_batch(), **options)
+    return toys.optimizer(level, **options)
+
+
+def batches():
+    return [toys.make_batch(32, seed) for seed in range(STEPS)]
+
+
+def run(step, params, state, place):
+    for batch in batches():
+        params, state = step(params, state, place(batch))
+    return params, state
+
+
+def on_one_device(level):
+    tx, params = optimizer(level), toys.make_params()
+    return run(jax.jit(toys.make_step(tx)), params, tx.init(params), lambda x: x)[0]
+
+
+def make_mesh(kind=AxisType.Auto, model=1, devices=None):
+    devices = jax.devices()[:devices]
+    sizes = {"data": len(devices) // model} | ({"model": model} if model > 1 else {})
+    shape, names = tuple(sizes.values()), tuple(sizes)
+    return jax.make_mesh(shape, names, (kind,) * len(sizes), devices=devices)
+
+
+def put(tree, mesh, specs):
+    tree = jax.tree.map(np.asarray, tree)
+    return jax.device_put(tree, jax.tree.map(lambda p: NamedSharding(mesh, p), specs))
+
+
+def mapped_step(tx, check_vma=False):
+    def step(params, state, batch):
+        if check_vma:
+            grads = jax.grad(lambda p: jax.lax.pmean(toys.loss(p, batch), "data"))(
+                params
+            )
+        else:
+            grads = jax.lax.pmean(jax.grad(toys.loss)(params, batch), "data")
+        updates, state = tx.update(grads, state, params, batch=batch)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def shard_mapped(tx, mesh, check_vma):
+    specs = {"in_specs": (P(), P(), P("data")), "out_specs": P()}
+    step = mapped_step(tx, check_vma)
+    return jax.jit(jax.shard_map(step, mesh=mesh, **specs, check_vma=check_vma))
+
+
+def with_shard_map(level, check_vma):
+    tx, params, mesh = (
+        optimizer(level, axis_name="data"),
+        toys.make_params(),
+        make_mesh(),
+    )
+    start = put((params, tx.init(params)), mesh, P())
+    step = shard_mapped(tx, mesh, check_vma)
+    return run(step, *start, lambda batch: put(batch, mesh, P("data")))
+
+
+def with_pmap(level):
+    tx, params = optimizer(level, axis_name="data"), toys.make_params()
+
+    def local_rows(x):
+        own = np.split(np.asarray(x), jax.process_count())[jax.process_index()]
+        return own.reshape(jax.local_device_count(), -1, *x.shape[1:])
+
+    step = jax.pmap(mapped_step(tx), "data")
+    start = jax.tree.map(
+        lambda x: np.stack([x] * jax.local_device_count()), (params, tx.init(params))
+    )
+    return parallel.first(run(step, *start, lambda b: jax.tree.map(local_rows, b)))
+
+
+def with_jit(level, kind, specs):
+    mesh = make_mesh(kind, model=2 if specs is TENSOR else 1)
+    tx, params = optimizer(level), put(toys.make_params(), mesh, specs)
+    with jax.set_mesh(mesh):
+        step = jax.jit(toys.make_step(tx))
+        return run(step, params, tx.init(params), lambda b: put(b, mesh, P("data")))

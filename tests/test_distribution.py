@@ -1,0 +1,170 @@
+"""Eight devices, and two processes, against one device."""
+
+import functools
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import arrangements
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import toys
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import kfac_lite
+
+every_level = pytest.mark.parametrize("level", [1, 2, 3, "adaptive"])
+reference = functools.cache(arrangements.on_one_device)
+COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)"
+
+
+@every_level
+def test_pmap(level):
+    toys.assert_close(arrangements.with_pmap(level)[0], reference(level))
+
+
+@every_level
+@pytest.mark.parametrize("check_vma", [False, True])
+def test_shard_map(level, check_vma):
+    params, _ = arrangements.with_shard_map(level, check_vma)
+    toys.assert_close(params, reference(level))
+
+
+@every_level
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("layout", ["REPLICATED", "FSDP", "TENSOR"])
+def test_jit_on_a_mesh(level, kind, layout):
+    specs = getattr(arrangements, layout)
+    params, state = arrangements.with_jit(level, AxisType[kind], specs)
+    toys.assert_close(params, reference(level))
+    moments = state.last_update if level == "adaptive" else state[0].first_moment.value
+    for spec, *arrays in zip(*map(jax.tree.leaves, (specs, params, moments))):
+        for x in arrays:
+            assert x.sharding.is_equivalent_to(x.sharding.update(spec=spec), x.ndim)
+
+
+def data_parallel(level, mapped, devices=None, **options):
+    """Returns a step, and arguments for it."""
+    mesh = arrangements.make_mesh(devices=devices)
+    tx = toys.optimizer(level, axis_name="data" if mapped else None, **options)
+    params = arrangements.put(toys.make_params(), mesh, P())
+    batch = arrangements.put(toys.make_batch(32), mesh, P("data"))
+    step = jax.jit(toys.make_step(tx))
+    if mapped:
+        step = arrangements.shard_mapped(tx, mesh, check_vma=False)
+    return step, (params, tx.init(params), batch)
+
+
+def collective_floats(text):
+    """Counts the numbers that a compiled program's collectives carry."""
+    results = re.findall(r"= (.*)" + COLLECTIVE, text)
+    shapes = [s for result, _ in results for s in re.findall(r"\[([\d,]*)\]", result)]
+    return sum(np.prod([int(n) for n in s.split(",") if n], dtype=int) for s in shapes)
+
+
+@toys.levels
+@pytest.mark.parametrize("mapped", [False, True])
+def test_only_a_refresh_adds_collectives(level, mapped):
+    step, arguments = data_parallel(level, mapped)
+    text = step.lower(*arguments).compile().as_text()
+    # Refreshes are branches of a conditional. The rest is in the entry computation.
+    entry = text[text.index("\nENTRY") :].split("\n}")[0]
+    assert "conditional(" in entry and " while(" not in entry and " call(" not in entry
+    gradient = toys.flat(arguments[0]).size
+    assert collective_floats(entry) == gradient < collective_floats(text)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("devices", [1, 2, 4, 8])
+def test_each_device_factorises_its_share(devices, mapped):
+    def loss_fn(params, x):
+        for w in params:
+            x = jnp.tanh(x @ w)
+        return kfac_lite.losses.l2_loss(x).mean()
+
+    mesh = arrangements.make_mesh(devices=devices)
+    params = arrangements.put([toys.normal(5, 5)] * 8, mesh, P())
+    x = arrangements.put(toys.normal(16, 5), mesh, P("data"))
+    tx = kfac_lite.kfac(1e-2, loss_fn, x, axis_name="data" if mapped else None)
+
+    def update(params, state, x):
+        return tx.update(params, state, params, batch=x)
+
+    if mapped:
+        specs = {"in_specs": (P(), P(), P("data")), "out_specs": P()}
+        update = jax.shard_map(update, mesh=mesh, **specs)
+    text = jax.jit(update).lower(params, tx.init(params), x).compile().as_text()
+    stacks = re.findall(r"= \(f32\[(\d+),5,5\].*custom-call.*potrf", text)
+    assert stacks == [str(16 // devices)]
+
+
+def test_devices_draw_different_labels():
+    def loss_fn(w, x):
+        return kfac_lite.losses.l2_loss(x @ w).mean()
+
+    # One row gives a G of rank 1, and so would eight equal ones with equal labels.
+    w, x = jnp.ones((1, 8)), jnp.ones((8, 1, 1))
+    tx = kfac_lite.kfac(1e-2, loss_fn, x[0], axis_name="data")
+    step = jax.pmap(lambda x: tx.update(w, tx.init(w), w, batch=x)[1], "data")
+    (factors,) = kfac_lite.parallel.first(step(x))[0].estimates.factors.values()
+    assert np.linalg.matrix_rank(factors["G"][0], rtol=1e-5) == 8
+
+
+@every_level
+def test_a_non_finite_value_on_one_device_is_skipped_by_all(level):
+    tx, params = arrangements.optimizer(level, axis_name="data"), toys.make_params()
+    batch = jax.tree.map(lambda x: x.reshape(8, 2, *x.shape[1:]), toys.make_batch())
+    bad = batch | {"x": batch["x"].at[5, 0, 0].set(np.nan)}
+
+    @functools.partial(jax.pmap, axis_name="data")
+    def step(for_gradient, for_statistics):
+        grads = jax.lax.pmean(jax.grad(toys.loss)(params, for_gradient), "data")
+        updates, state = tx.update(grads, tx.init(params), params, batch=for_statistics)
+        return updates, state, kfac_lite.diagnostics(state)
+
+    for for_gradient in (bad, batch):
+        result = step(for_gradient, bad)
+        assert toys.is_finite(result)
+        assert all((x == x[0]).all() for x in map(np.asarray, jax.tree.leaves(result)))
+        report = kfac_lite.parallel.first(result[2])
+        assert report.skipped_steps == (for_gradient is bad)
+        assert report.skipped_statistics == (for_gradient is batch and level != 1)
+
+
+def test_a_forgotten_axis_name_is_pointed_out():
+    tx, params, mesh = toys.optimizer(3), toys.make_params(), arrangements.make_mesh()
+    arguments = params, tx.init(params), toys.make_batch()
+    with pytest.raises(ValueError, match="Name it in `axis_name`"):
+        arrangements.shard_mapped(tx, mesh, check_vma=True).trace(*arguments)
+    with pytest.warns(UserWarning, match="without `axis_name`"):
+        arrangements.shard_mapped(tx, mesh, check_vma=False).trace(*arguments)
+
+
+def test_two_processes(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = Path(__file__).parent / "one_of_two_processes.py"
+    processes = [
+        subprocess.Popen([sys.executable, script, address, str(i), tmp_path])
+        for i in range(2)
+    ]
+    try:
+        assert [process.wait(600) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    for i in range(2):
+        results = np.load(tmp_path / f"{i}.npz")
+        assert results["host_mean"] == 0.5
+        names = [name for name in results if name != "host_mean"]
+        assert len(names) == 12
+        for name in names:
+            level = name.split()[0]
+            want = reference(int(level) if level.isdigit() else level)
+            toys.assert_close(results[name], want)

@@ -1,0 +1,162 @@
+"""The optimizer with Linen, NNX and Equinox, and in their checkpoints."""
+
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import orbax.checkpoint as ocp
+import pytest
+import toys
+from flax import serialization
+from flax.training import train_state
+from toys import levels
+
+import kfac_lite
+
+PARAMS, BATCH = toys.make_params(), toys.make_batch()
+STORED = Path(__file__).parent / "state_format_1"
+OPTIMIZERS = {
+    "swap": lambda: toys.optimizer(1),
+    "unmarked": lambda: toys.optimizer(2),
+    "marked": lambda: toys.optimizer(3),
+    "ekfac": lambda: toys.optimizer(3, inverse="ekfac"),
+    "natural": lambda: toys.optimizer(3, step_rule="natural"),
+    "adaptive": lambda: kfac_lite.adaptive_kfac(toys.loss_at(3), BATCH),
+}
+
+
+def entropy(level, logits, batch):
+    losses = toys.losses_at(level)
+    return losses.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
+
+
+@levels
+def test_train_state_forwards_the_batch_and_replaces_fields(level):
+    class State(kfac_lite.TrainState):
+        seen: jax.Array
+
+    tx = toys.optimizer(level)
+    state = State.create(apply_fn=None, params=PARAMS, tx=tx, seen=0)
+
+    @jax.jit
+    def step(state):
+        grads = jax.grad(toys.loss)(state.params, BATCH)
+        return state.apply_gradients(grads=grads, batch=BATCH, seen=state.seen + 16)
+
+    state = step(step(state))
+    assert (state.step, state.seen, state.tx) == (2, 32, tx)
+    toys.assert_close(state.params, toys.train(tx, 2)[0])
+    assert kfac_lite.diagnostics(state).step == 2
+
+
+def test_linens_own_train_state_takes_the_swap_and_explains_the_rest():
+    def step(level):
+        tx = toys.optimizer(level)
+        state = train_state.TrainState.create(apply_fn=None, params=PARAMS, tx=tx)
+        return state.apply_gradients(grads=jax.grad(toys.loss)(PARAMS, BATCH))
+
+    toys.assert_close(step(1).params, toys.train(toys.optimizer(1), 1)[0])
+    with pytest.raises(ValueError, match=r"kfac_lite\.TrainState"):
+        step(3)
+
+
+@levels
+def test_nnx_optimizer(level, nnx):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        nnx.Linear(6, 8, rngs=rngs),
+        nnx.LayerNorm(8, rngs=rngs),
+        jnp.tanh,
+        nnx.Linear(8, 4, rngs=rngs),
+    )
+    graph, start = nnx.split(nnx.clone(model))
+
+    def loss_fn(params, batch):
+        return entropy(level, nnx.merge(graph, params)(batch["x"]), batch)
+
+    tx = kfac_lite.kfac(3e-2, **toys.model_arguments(level, loss_fn))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        grads = nnx.grad(lambda model: entropy(level, model(BATCH["x"]), BATCH))(model)
+        optimizer.update(model, grads, batch=BATCH)
+
+    for _ in range(10):
+        step(model, optimizer)
+    assert loss_fn(nnx.state(model), BATCH) < 0.8 * loss_fn(start, BATCH)
+    toys.assert_close(nnx.state(model), toys.train(tx, 10, start, loss_fn=loss_fn)[0])
+    assert "layers/0/kernel" in kfac_lite.diagnostics(optimizer).blocks
+
+
+@levels
+def test_equinox(level):
+    model = eqx.nn.MLP(6, 4, 8, 1, key=jax.random.key(0))
+    start, static = eqx.partition(model, eqx.is_array)
+
+    def loss_fn(params, batch):
+        return entropy(level, jax.vmap(eqx.combine(params, static))(batch["x"]), batch)
+
+    tx = kfac_lite.kfac(3e-2, **toys.model_arguments(level, loss_fn))
+    params, _ = toys.train(tx, 15, start, loss_fn=loss_fn)
+    assert loss_fn(params, BATCH) < 0.9 * loss_fn(start, BATCH)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_restored_run_continues_bit_for_bit(name, tmp_path):
+    tx = OPTIMIZERS[name]()
+    step = jax.jit(toys.make_step(tx))
+
+    def run(carry, steps):
+        for i in steps:
+            carry = step(*carry, toys.make_batch(seed=i))
+        return carry
+
+    blank = PARAMS, tx.init(PARAMS)
+    saved = run(blank, range(9))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", saved)
+        checkpointer.wait_until_finished()
+        from_orbax = checkpointer.restore(tmp_path / "run", blank)
+    from_flax = serialization.from_bytes(blank, serialization.to_bytes(saved))
+    # This one was written by the first release, and is never written again.
+    stored = serialization.from_bytes(blank, (STORED / f"{name}.msgpack").read_bytes())
+
+    want = run(saved, range(9, 20))
+    toys.assert_same(run(from_orbax, range(9, 20)), want)
+    toys.assert_same(run(from_flax, range(9, 20)), want)
+    params, state = run(stored, range(9, 20))
+    assert kfac_lite.diagnostics(state).step == 20
+    assert toys.is_finite(state)
+    assert toys.loss(params, BATCH) < toys.loss(stored[0], BATCH)
+
+
+def test_orbax_keeps_parameters_apart_whose_paths_join_alike(tmp_path):
+    params = {"a.b": toys.normal(3, 2), "a": {"b": toys.normal(3, 2, seed=1)}}
+    params |= {"c/d": toys.normal(4), "c": {"d": toys.normal(4, seed=1)}}
+    tx = kfac_lite.kfac(1e-2)
+    _, (state, *_) = tx.update(params, tx.init(params))
+    ours = state.estimates, state.second_moment
+    assert len(state.estimates.factors) == len(state.second_moment) == 2
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", ours)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "run", optax.tree.zeros_like(ours))
+    toys.assert_same(restored, ours)
+
+
+def test_a_newer_format_is_refused_and_never_trained_on():
+    tx = kfac_lite.kfac(1e-2)
+    ours, *rest = tx.init(PARAMS)
+    state = ours._replace(format_version=ours.format_version + 1), *rest
+    with pytest.raises(ValueError, match="Upgrade kfac_lite"):
+        tx.update(PARAMS, state)
+    assert not toys.flat(jax.jit(tx.update)(PARAMS, state)[0]).any()
+
+
+def test_a_state_made_with_other_options_is_refused():
+    state = toys.optimizer(3, max_factor_size=4).init(PARAMS)
+    with pytest.raises(ValueError, match="does not fit 'head'"):
+        toys.train(toys.optimizer(3), state=state)
