@@ -1,6 +1,7 @@
 """The ways to spread a training step over devices."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import toys
@@ -24,13 +25,36 @@ TENSOR = {
 }
 
 
-def optimizer(level, **options):
+def explicit_loss(level):
+    """The toy loss, saying how to shard what an explicit mesh finds ambiguous."""
+
+    def loss_fn(params, batch):
+        tensor = "model" in jax.sharding.get_abstract_mesh().axis_names
+        units = P("model") if tensor else P(None)
+        (bias, scale) = jax.sharding.reshard(
+            (params["hidden"]["bias"], params["scale"]), units
+        )
+        x = jnp.dot(
+            batch["x"], params["hidden"]["kernel"], out_sharding=P("data", *units)
+        )
+        x = jnp.dot(jnp.tanh(x + bias) * scale, params["head"], out_sharding=P("data"))
+        return (
+            toys.losses_at(level)
+            .softmax_cross_entropy_with_integer_labels(x, batch["y"])
+            .mean()
+        )
+
+    return loss_fn
+
+
+def optimizer(level, make_loss=toys.loss_at, **options):
     """Levels 1 to 3, or "adaptive", all free of sampling."""
     if level != 1:
         options.setdefault("estimator", "empirical")
     if level == "adaptive":
-        return kfac_lite.adaptive_kfac(toys.loss_at(3), toys.make_batch(), **options)
-    return toys.optimizer(level, **options)
+        return kfac_lite.adaptive_kfac(make_loss(3), toys.make_batch(), **options)
+    arguments = toys.model_arguments(level, make_loss(level))
+    return kfac_lite.kfac(3e-2, **arguments, **options)
 
 
 def batches():
@@ -81,11 +105,8 @@ def shard_mapped(tx, mesh, check_vma):
 
 
 def with_shard_map(level, check_vma):
-    tx, params, mesh = (
-        optimizer(level, axis_name="data"),
-        toys.make_params(),
-        make_mesh(),
-    )
+    tx, params = optimizer(level, axis_name="data"), toys.make_params()
+    mesh = make_mesh()
     start = put((params, tx.init(params)), mesh, P())
     step = shard_mapped(tx, mesh, check_vma)
     return run(step, *start, lambda batch: put(batch, mesh, P("data")))
@@ -107,7 +128,8 @@ def with_pmap(level):
 
 def with_jit(level, kind, specs):
     mesh = make_mesh(kind, model=2 if specs is TENSOR else 1)
-    tx, params = optimizer(level), put(toys.make_params(), mesh, specs)
+    make_loss = explicit_loss if kind == AxisType.Explicit else toys.loss_at
+    tx, params = optimizer(level, make_loss), put(toys.make_params(), mesh, specs)
     with jax.set_mesh(mesh):
-        step = jax.jit(toys.make_step(tx))
+        step = jax.jit(toys.make_step(tx, make_loss(2)))
         return run(step, params, tx.init(params), lambda b: put(b, mesh, P("data")))

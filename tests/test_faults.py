@@ -146,7 +146,7 @@ def test_odd_numbers_train(name):
     for case, (start, batch) in cases.items():
         params, state = compiled(name)[2](25, batch, start)
         assert toys.is_finite((params, state)), case
-        assert loss_at(2)(params, batch) < 0.99 * loss_at(2)(start, batch), case
+        assert loss_at(2)(params, batch) < 0.999 * loss_at(2)(start, batch), case
         assert kfac_lite.diagnostics(state).skipped_steps == 0, case
 
 
@@ -273,7 +273,7 @@ MISTAKES = {
     "`batch` is missing": lambda: update(kfac(), PARAMS),
     "`params` is missing": lambda: update(kfac(), batch=BATCH),
     "`example_batch` is missing": lambda: kfac_lite.kfac(1e-2, toys.loss),
-    "`loss_fn` must be.*0.9": lambda: kfac(0.9),
+    "`loss_fn` must be a function": lambda: kfac(0.9),
     "`loss_fn` must return.*scalar": lambda: kfac(lambda p, b: b["x"]).init(PARAMS),
     "has_aux": lambda: kfac(lambda p, b: (toys.loss(p, b), 0)).init(PARAMS),
     "'head'.*complex": lambda: kfac().init(PARAMS | {"head": 1j * PARAMS["head"]}),

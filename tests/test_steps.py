@@ -246,7 +246,7 @@ def test_adaptive_rejects_a_step_that_raises_the_loss_and_recovers():
         return losses.l2_loss(jnp.tanh(x @ w), jnp.zeros((1, 1))).sum()
 
     x, w = jnp.ones((1, 1)), jnp.full((1, 1), 2.0)
-    tx = kfac_lite.adaptive_kfac(loss_fn, x)
+    tx = kfac_lite.adaptive_kfac(loss_fn, x, damping=0.01)
     step, state, history = jax.jit(toys.make_step(tx, loss_fn)), tx.init(w), []
     for _ in range(40):
         w, state = step(w, state, x)

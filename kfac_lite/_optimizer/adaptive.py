@@ -31,16 +31,18 @@ from kfac_lite.linalg._common import nonzero
 # Damping is relative to the mean eigenvalue of the whole model's curvature.
 _DAMPING_RANGE = (1e-8, 1e8)
 # The exact model may need no damping, but its Kronecker approximation always does.
-_LEAST_BLOCK_DAMPING = 1e-2
+_LEAST_BLOCK_DAMPING = 1e-3
 _DAMPING_DECAY = 0.95
 _DAMPING_ON_REJECTION = 2.0
+# The loss falls twice as far as predicted when damping is all that limits the step.
+_OVERDAMPED, _DAMPING_WHEN_OVERDAMPED = 1.6, 0.5
 
 
 def adaptive_kfac(
     loss_fn: LossFn,
     example_batch: Any,
     *,
-    damping: float = 1e-2,
+    damping: float = 100.0,
     estimator: str = "auto",
     inverse: str = "cholesky",
     ema_decay: float = 0.9,
@@ -66,9 +68,8 @@ def adaptive_kfac(
 
     Args:
         damping: Where :math:`\lambda` starts, relative to the mean eigenvalue of the
-            whole model's curvature. The preconditioner uses the same share of each
-            block's mean eigenvalue, but at least 0.01. The other arguments are as in
-            `kfac`.
+            whole model's curvature. The preconditioner uses the same, but at least
+            0.001. The other arguments are as in `kfac`.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax
@@ -161,7 +162,7 @@ def _update(
     damping = state.last_damping * scale
     direction = _sharding.automatic(
         functools.partial(steps.natural, problem),
-        *(gradient, estimates.preconditioners, block_damping),
+        *(gradient, estimates.preconditioners, block_damping * scale),
         like=gradient,
     )
 
@@ -172,8 +173,14 @@ def _update(
     telling = ok & (-predicted > 8 * jnp.finfo(before.dtype).eps * jnp.abs(before))
     ratio = change / nonzero(predicted)
     factor = jnp.select(
-        [~telling, ~accepted, ratio < 0.25, ratio > 0.75],
-        [1, _DAMPING_ON_REJECTION, 1 / _DAMPING_DECAY, _DAMPING_DECAY],
+        [~telling, ~accepted, ratio < 0.25, ratio > _OVERDAMPED, ratio > 0.75],
+        [
+            1,
+            _DAMPING_ON_REJECTION,
+            1 / _DAMPING_DECAY,
+            _DAMPING_WHEN_OVERDAMPED,
+            _DAMPING_DECAY,
+        ],
         1,
     ).astype(damping.dtype)
 

@@ -95,14 +95,16 @@ def update(
     roots = {
         i: steps.second_moment(x, gradient[i], state.step) for i, x in old_roots.items()
     }
-    shares, usual = steps.fade(state.usual_sizes, sizes)
+    found = estimates.preconditioners
     arguments: tuple[Any, ...]
     if method.keeps_scale:
+        shares, usual = steps.fade_where_flat(problem, state.usual_sizes, found)
         rule: Any = steps.natural
-        arguments = (estimates.preconditioners, damping, numbers.norm_constraint)
+        arguments = (found, damping, numbers.norm_constraint, shares)
     else:
+        shares, usual = steps.fade(state.usual_sizes, sizes)
         rule = steps.fixed_size
-        arguments = (roots, estimates.preconditioners, sizes, shares, damping)
+        arguments = (roots, found, sizes, shares, damping)
     like = {i: gradient[i] for i in problem.shapes}
     step: Leaves = _sharding.automatic(
         functools.partial(rule, problem), momentum, *arguments, like=like

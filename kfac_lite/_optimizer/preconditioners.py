@@ -56,6 +56,13 @@ def mean_eigenvalue(factors: Mapping[str, Factors], problem: Problem) -> Array:
     return nonzero(jnp.asarray(sum(parts), problem.dtype))
 
 
+def scale_of(preconditioner: Preconditioner) -> Array:
+    """Returns the mean eigenvalues that it divides by, or 0 while it is the identity."""
+    if "eigenvalues" in preconditioner:
+        return preconditioner["eigenvalues"].mean((1, 2))
+    return jnp.where(preconditioner["gain"] == 1, 0, 1 / preconditioner["gain"])
+
+
 def invert(
     problem: Problem,
     factors: Mapping[str, Factors],
@@ -65,6 +72,8 @@ def invert(
 ) -> tuple[dict[str, Preconditioner], dict[str, Array]]:
     """Returns the new preconditioners, and whether each block's factorisation held."""
     method = problem.method
+    if method.step_rule == "adaptive":
+        damping *= mean_eigenvalue(factors, problem)
     jobs: dict[Hashable, solvers.Job] = {}
     places, gains = {}, {}
     for group in problem.groups:
@@ -113,7 +122,10 @@ def apply(
     x: Array,
     damping: Array,
 ) -> Array:
-    """Preconditions a group's stack. Only corrected eigenvalues need `damping` here."""
+    """Preconditions a group's stack. Only corrected eigenvalues need `damping` here.
+
+    For `adaptive_kfac` it is absolute.
+    """
     recipe = group.recipe
     matrices = [preconditioner.get(factor.name) for factor in group.blocks[0].factors]
     multiply = functools.partial(
@@ -150,12 +162,16 @@ def _split_damping(
     """Returns the damping of each normalised factor, and the gain of their product.
 
     `size` is the `count`-th root of a block's mean eigenvalue. A block without
-    curvature gets the identity.
+    curvature gets the identity or, where damping is absolute, the damping's inverse.
     """
-    share, gain = damping.astype(size.dtype), jnp.ones_like(size)
-    if method.keeps_scale:
-        # With the trace norm, π-adjusted damping is one share of each factor's mean.
-        share, gain = share ** (1 / count), nonzero(size) ** -count
+    damping = damping.astype(size.dtype)
+    if not method.keeps_scale:
+        return jnp.where(size == 0, 1, damping), jnp.ones_like(size)
+    # With the trace norm, π-adjusted damping is the same share of each factor's mean.
+    share, fallback = damping ** (1 / count), jnp.ones_like(damping)
+    if method.step_rule == "adaptive":
+        share, fallback = share / nonzero(size), 1 / damping
+    gain = jnp.where(size == 0, fallback, nonzero(size) ** -count)
     return jnp.where(size == 0, 1, share), gain
 
 

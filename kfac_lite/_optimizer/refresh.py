@@ -111,7 +111,8 @@ class Refresher(parallel.Staged):
         measured: _Measured = {}
         if layers := self._layers(lambda recipe: not recipe.from_gradients):
             measured = self._pass().factors(layers)
-        return _sharding.automatic(self._average, estimates, measured, self._grads)
+        now = self._grads, self._step, self._cadence.ema_decay
+        return _sharding.automatic(self._average, estimates, measured, *now)
 
     @parallel.staged
     def invert(self, estimates: Estimates, damping: Array) -> Estimates:
@@ -138,7 +139,7 @@ class Refresher(parallel.Staged):
                 old = new[group.name]
                 values = jnp.concatenate([measured[b.name] for b in group.blocks])
                 total = values.sum((1, 2))
-                average = jax.vmap(self._blend)(
+                average = jax.vmap(functools.partial(_blend, self._cadence.ema_decay))(
                     MovingAverage(old["eigenvalues"], old["weight"]),
                     values,
                     (jnp.isfinite(total) & (total > 0)).astype(total.dtype),
@@ -179,15 +180,13 @@ class Refresher(parallel.Staged):
             model, inputs, problem.estimator, label_key, problem.method.axes, None
         )
 
-    def _blend(
-        self, average: MovingAverage, value: Any, weight: Array
-    ) -> MovingAverage:
-        """Adds `value`. With no weight, the average stays exactly as it was."""
-        decay = jnp.where(weight > 0, self._cadence.ema_decay, 1)
-        return average.update(value, decay, weight)
-
     def _average(
-        self, estimates: Estimates, measured: _Measured, grads: Leaves
+        self,
+        estimates: Estimates,
+        measured: _Measured,
+        grads: Leaves,
+        step: Array,
+        decay: Any,
     ) -> Estimates:
         measured = measured | {
             block.name: (block.measure_gradient(grads[block.leaf], None), jnp.ones(()))
@@ -201,7 +200,8 @@ class Refresher(parallel.Staged):
             # A sum of outer products is finite if its diagonal is.
             sums = jnp.stack([kronecker.trace(new[part]).sum() for part in old])
             traces.append(jnp.where(jnp.isfinite(sums).all(), sums.min(), jnp.nan))
-            factors[name], total = self._blend(
+            factors[name], total = _blend(
+                decay,
                 MovingAverage(old, estimates.weights[i].astype(sums.dtype)),
                 {part: new[part] for part in old},
                 jnp.where(traces[-1] > 0, weight, 0),
@@ -211,7 +211,7 @@ class Refresher(parallel.Staged):
         return estimates._replace(
             factors=factors,
             weights=jnp.stack(weights).astype(estimates.weights.dtype),
-            measured_at=jnp.where(smallest > 0, self._step + 1, estimates.measured_at),
+            measured_at=jnp.where(smallest > 0, step + 1, estimates.measured_at),
             skipped_statistics=estimates.skipped_statistics + jnp.isnan(smallest).any(),
         )
 
@@ -236,3 +236,10 @@ class Refresher(parallel.Staged):
             inverted_from=jnp.where(ok, estimates.measured_at, estimates.inverted_from),
             failed_factorizations=estimates.failed_factorizations + failures,
         )
+
+
+def _blend(
+    decay: Any, average: MovingAverage, value: Any, weight: Array
+) -> MovingAverage:
+    """Adds `value`. With no weight, the average stays exactly as it was."""
+    return average.update(value, jnp.where(weight > 0, decay, 1), weight)

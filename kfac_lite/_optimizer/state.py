@@ -34,7 +34,10 @@ class Estimates(NamedTuple):
 
 
 class UsualSizes(NamedTuple):
-    """How large each layer's momentum tends to be, and how many steps have shown it."""
+    """How large each layer's momentum tends to be, and how many steps have shown it.
+
+    Under the natural rule, the sizes are those of its curvature.
+    """
 
     logarithms: Array
     observations: Array

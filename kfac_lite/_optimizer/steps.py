@@ -23,6 +23,8 @@ _ADAM_DECAY = 0.99
 _ADAM_LARGEST_STEP = 3.0
 # A layer's step shrinks once its momentum falls below this share of its usual size.
 _FADING = 0.03
+# The natural step stops growing once the curvature falls below this share of its own.
+_FLATTENING = 1e-3
 _USUAL_MEMORY = 1000
 
 
@@ -40,7 +42,9 @@ def sizes(problem: Problem, momentum: Leaves) -> Array:
     return jnp.concatenate(found, dtype=problem.dtype)
 
 
-def fade(usual: UsualSizes, sizes: Array) -> tuple[Array, UsualSizes]:
+def fade(
+    usual: UsualSizes, sizes: Array, below: float = _FADING, sinks: bool = True
+) -> tuple[Array, UsualSizes]:
     """Returns the share of a full step that each layer takes, and the new usual sizes.
 
     A step of fixed size would go on shaking a model whose gradient has died away. The
@@ -51,10 +55,24 @@ def fade(usual: UsualSizes, sizes: Array) -> tuple[Array, UsualSizes]:
     observations = jnp.minimum(usual.observations + seen, _USUAL_MEMORY)
     logarithms = jnp.log(nonzero(sizes))
     before = jnp.where(usual.observations == 0, logarithms, usual.logarithms)
-    share = jnp.exp(jnp.minimum(logarithms - before - math.log(_FADING), 0))
+    share = jnp.exp(jnp.minimum(logarithms - before - math.log(below), 0))
     change = share * jnp.minimum(logarithms - before, 1) / jnp.maximum(observations, 1)
-    after = before + change - (1 - share) / _USUAL_MEMORY
+    after = before + change - sinks * (1 - share) / _USUAL_MEMORY
     return share, UsualSizes(jnp.where(seen, after, usual.logarithms), observations)
+
+
+def fade_where_flat(
+    problem: Problem, usual: UsualSizes, found: Mapping[str, Preconditioner]
+) -> tuple[Array, UsualSizes]:
+    """`fade` for the natural step, going by the curvature and not by the momentum.
+
+    A classifier that has fitted its data has next to none, and dividing by that would
+    throw it far away.
+    """
+    scales = [preconditioners.scale_of(found[group.name]) for group in problem.groups]
+    return fade(
+        usual, jnp.concatenate(scales, dtype=problem.dtype), _FLATTENING, sinks=False
+    )
 
 
 def second_moment(old: Array, gradient: Array, step: Array) -> Array:
@@ -101,13 +119,17 @@ def natural(
     found: Mapping[str, Preconditioner],
     damping: Array,
     norm_constraint: Any = None,
+    shares: Array | None = None,
 ) -> Leaves:
     """Returns the damped inverse of the curvature times `gradient`."""
     step: Leaves = {}
+    start = 0
     for group in problem.groups:
-        x = preconditioners.apply(
-            group, problem.method, found[group.name], group.take(gradient), damping
-        )
+        x = group.take(gradient)
+        if shares is not None:
+            x *= kronecker.each(shares[start : start + group.stack], x).astype(x.dtype)
+        start += group.stack
+        x = preconditioners.apply(group, problem.method, found[group.name], x, damping)
         group.put(jnp.where(jnp.isfinite(x), x, 0), step, problem.shapes)
     if norm_constraint is None:
         return step
