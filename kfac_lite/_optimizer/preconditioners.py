@@ -57,7 +57,7 @@ def mean_eigenvalue(factors: Mapping[str, Factors], problem: Problem) -> Array:
 
 
 def scale_of(preconditioner: Preconditioner) -> Array:
-    """Returns the mean eigenvalues that it divides by, or 0 while it is the identity."""
+    """Returns the mean eigenvalues that it divides by, or 0 for the identity."""
     if "eigenvalues" in preconditioner:
         return preconditioner["eigenvalues"].mean((1, 2))
     return jnp.where(preconditioner["gain"] == 1, 0, 1 / preconditioner["gain"])

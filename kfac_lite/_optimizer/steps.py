@@ -23,8 +23,6 @@ _ADAM_DECAY = 0.99
 _ADAM_LARGEST_STEP = 3.0
 # A layer's step shrinks once its momentum falls below this share of its usual size.
 _FADING = 0.03
-# The natural step stops growing once the curvature falls below this share of its own.
-_FLATTENING = 1e-3
 _USUAL_MEMORY = 1000
 
 
@@ -43,7 +41,7 @@ def sizes(problem: Problem, momentum: Leaves) -> Array:
 
 
 def fade(
-    usual: UsualSizes, sizes: Array, below: float = _FADING, sinks: bool = True
+    usual: UsualSizes, sizes: Array, sinks: bool = True
 ) -> tuple[Array, UsualSizes]:
     """Returns the share of a full step that each layer takes, and the new usual sizes.
 
@@ -55,7 +53,7 @@ def fade(
     observations = jnp.minimum(usual.observations + seen, _USUAL_MEMORY)
     logarithms = jnp.log(nonzero(sizes))
     before = jnp.where(usual.observations == 0, logarithms, usual.logarithms)
-    share = jnp.exp(jnp.minimum(logarithms - before - math.log(below), 0))
+    share = jnp.exp(jnp.minimum(logarithms - before - math.log(_FADING), 0))
     change = share * jnp.minimum(logarithms - before, 1) / jnp.maximum(observations, 1)
     after = before + change - sinks * (1 - share) / _USUAL_MEMORY
     return share, UsualSizes(jnp.where(seen, after, usual.logarithms), observations)
@@ -70,9 +68,7 @@ def fade_where_flat(
     throw it far away.
     """
     scales = [preconditioners.scale_of(found[group.name]) for group in problem.groups]
-    return fade(
-        usual, jnp.concatenate(scales, dtype=problem.dtype), _FLATTENING, sinks=False
-    )
+    return fade(usual, jnp.concatenate(scales, dtype=problem.dtype), sinks=False)
 
 
 def second_moment(old: Array, gradient: Array, step: Array) -> Array:
