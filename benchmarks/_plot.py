@@ -33,7 +33,7 @@ def _race(panel: Any, record: dict[str, Any]) -> None:
         )
         ends = [standing.fastest.seconds, standing.slowest.seconds, time.seconds]
         panel.hlines(place, min(ends), max(ends), color="black")
-        bound = time.met and not record["optimizers"][name]["tuned"]["met"]
+        bound = time.met and _standings.may_be_shorter(record["optimizers"][name])
         panel.text(max(ends), place, f" {'≤ ' * bound}{time} s", va="center")
     panel.set_yticks(range(len(standings)), [name for name, _ in standings])
     panel.invert_yaxis()

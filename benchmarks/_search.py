@@ -97,7 +97,9 @@ def next_trial(problem: Problem, runs: Sequence[Run]) -> Trial | None:
 
 def _climb(problem: Problem, runs: Sequence[Run]) -> Trial | None:
     *shorter, top = sorted({run.steps for run in runs})
-    best = _best_at(runs, top)
+    best, overall = _best_at(runs, top), choice(runs, problem.target)
+    if overall.score < best.score and (trial := _back_off(problem, runs, overall)):
+        return trial
     before = _best_at(runs, shorter[-1]) if shorter else None
     needed = _predict(problem, best, before)
     if top >= problem.most_steps or top >= LADDER[-1]:
@@ -110,6 +112,16 @@ def _climb(problem: Problem, runs: Sequence[Run]) -> Trial | None:
     steps = rung(max(min(needed, _LONGEST_JUMP * top, problem.most_steps), top + 1))
     hopeless = needed > 2 * problem.most_steps and steps > problem.most_steps / 4
     return Trial(Stage.GIVE_UP if hopeless else Stage.FIND, steps, best.values)
+
+
+def _back_off(problem: Problem, runs: Sequence[Run], best: Run) -> Trial | None:
+    """Looks at and below `best`, where longer runs did worse: they may overfit."""
+    below = max((n for n in LADDER if n < best.steps), default=best.steps)
+    if trial := _explore(Stage.FIND, problem, runs, best.steps):
+        return trial
+    if all(run.steps != below for run in runs):
+        return Trial(Stage.FIND, below, best.values)
+    return None
 
 
 def _best_at(runs: Sequence[Run], steps: int) -> Run:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from benchmarks import _records
+from benchmarks._search import Stage
 
 
 class Time(NamedTuple):
@@ -40,6 +41,11 @@ def figure(value: float) -> str:
 
 def meets(run: dict[str, Any], target: float) -> bool:
     return _records.or_infinity(run["score"]) <= target
+
+
+def may_be_shorter(row: dict[str, Any]) -> bool:
+    """Whether tuning left it open that a shorter schedule meets the target."""
+    return not row["tuned"]["met"] or row["tuning"]["status"] == Stage.CONFIRM.value
 
 
 def standing(runs: Sequence[dict[str, Any]], target: float) -> Standing | None:

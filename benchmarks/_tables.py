@@ -162,7 +162,7 @@ def _ratio(standing: Standing, ours: Standing) -> Time:
 
 
 def _time(time: Time, row: Record) -> str:
-    return f"≤ {time}" if time.met and not row["tuned"]["met"] else str(time)
+    return f"≤ {time}" if time.met and _standings.may_be_shorter(row) else str(time)
 
 
 def _tuning(name: str, row: Record) -> list[Any]:

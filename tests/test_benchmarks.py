@@ -79,6 +79,13 @@ def test_search_gives_up_at_the_limit(score):
     assert max(run.steps for run in search(score, most_steps=900)) == 1000
 
 
+def test_search_turns_back_when_longer_runs_overfit():
+    def score(steps, learning_rate):
+        return 0.99 + abs(math.log(steps / 63)) + math.log(learning_rate / 0.01) ** 2
+
+    assert _search.choice(search(score), 1.0).steps == 63
+
+
 def test_search_covers_every_named_value():
     def score(steps, learning_rate, damping):
         return bowl(110, 0.02)(steps, learning_rate) + math.log(damping / 4) ** 2
