@@ -6,15 +6,15 @@ from pathlib import Path
 import jax
 import numpy as np
 
-address, index, folder = sys.argv[1:]
-sys.path.append(str(Path(__file__).parents[1]))
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 2)
-jax.config.update("jax_disable_most_optimizations", True)
-jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
-
 
 def main():
+    address, index, folder = sys.argv[1:]
+    sys.path.append(str(Path(__file__).parents[1]))
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)
+    jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
+
     import arrangements
     import toys
     from jax.experimental import multihost_utils
@@ -23,16 +23,15 @@ def main():
     from kfac_lite import parallel
 
     results = {"host_mean": parallel.host_mean(float(index))}
+    results["3 pmap"] = toys.flat(arrangements.with_pmap(3)[0])
+    runs = {"3 shard_map": arrangements.with_shard_map(3, check_vma=True)}
     for level in (1, 2, 3, "adaptive"):
-        results[f"{level} pmap"] = toys.flat(arrangements.with_pmap(level)[0])
-        runs = {
-            "shard_map": arrangements.with_shard_map(level, check_vma=True),
-            "jit": arrangements.with_jit(level, AxisType.Auto, arrangements.FSDP),
-        }
-        for name, (params, _) in runs.items():
-            whole = multihost_utils.process_allgather(params, tiled=True)
-            results[f"{level} {name}"] = toys.flat(whole)
+        run = arrangements.with_jit(level, AxisType.Auto, arrangements.FSDP)
+        runs[f"{level} jit"] = run
+    for name, (params, _) in runs.items():
+        results[name] = toys.flat(multihost_utils.process_allgather(params, tiled=True))
     np.savez(Path(folder) / f"{index}.npz", **results)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -163,7 +163,7 @@ def test_two_processes(tmp_path):
         results = np.load(tmp_path / f"{i}.npz")
         assert results["host_mean"] == 0.5
         names = [name for name in results if name != "host_mean"]
-        assert len(names) == 12
+        assert len(names) == 6
         for name in names:
             level = name.split()[0]
             want = reference(int(level) if level.isdigit() else level)

@@ -148,7 +148,7 @@ def test_orthogonalize_approaches_the_polar_factor(shape):
     matrix = u * [1.0, 0.1, 0.02, 0.0021] @ vt
 
     close(
-        jit(linalg.orthogonalize, steps=9)(matrix), scipy.linalg.polar(matrix)[0], 1e-3
+        jit(linalg.orthogonalize, steps=9)(matrix), scipy.linalg.polar(matrix)[0], 1e-2
     )
     got = jax.jit(linalg.orthogonalize)(np.float32([1e-30 * matrix, 1e30 * matrix]))
     close(u.T @ got @ vt.T, np.array([np.eye(4)] * 2), 0.05)

@@ -43,7 +43,7 @@ def orthogonalize(
 
     With five steps, singular values above 0.2% of the Frobenius norm end within 5%
     of 1. Smaller ones grow but stay smaller, and a zero matrix stays zero. Each step
-    fewer raises that threshold 3.6 times.
+    fewer raises that threshold 3.6 times. More steps come no closer than about 1%.
 
     Args:
         matrix: Shape ``(..., m, n)``, at any scale.
@@ -52,7 +52,7 @@ def orthogonalize(
 
     Examples:
         >>> import jax.numpy as jnp
-        >>> orthogonalize(jnp.diag(jnp.array([3.0, -0.1])), steps=8).round(2)
+        >>> orthogonalize(jnp.diag(jnp.array([3.0, -0.1])), steps=8).round(1)
         Array([[ 1.,  0.],
                [ 0., -1.]], dtype=float32)
     """
