@@ -67,16 +67,20 @@ def collective_floats(text):
     return sum(np.prod([int(n) for n in s.split(",") if n], dtype=int) for s in shapes)
 
 
+def unconditional(text, name="ENTRY"):
+    """Returns what a compiled program runs outside branches, where refreshes are."""
+    body = text[text.index(f"\n{name} ") :].split("\n}")[0]
+    called = re.findall(r"(?:calls|to_apply|body|condition)=(%[\w.-]+)", body)
+    return body + "".join(unconditional(text, x) for x in called)
+
+
 @toys.levels
 @pytest.mark.parametrize("mapped", [False, True])
 def test_only_a_refresh_adds_collectives(level, mapped):
     step, arguments = data_parallel(level, mapped)
     text = step.lower(*arguments).compile().as_text()
-    # Refreshes are branches of a conditional. The rest is in the entry computation.
-    entry = text[text.index("\nENTRY") :].split("\n}")[0]
-    assert "conditional(" in entry and " while(" not in entry and " call(" not in entry
     gradient = toys.flat(arguments[0]).size
-    assert collective_floats(entry) == gradient < collective_floats(text)
+    assert collective_floats(unconditional(text)) == gradient < collective_floats(text)
 
 
 @pytest.mark.parametrize("mapped", [False, True])
