@@ -1,6 +1,7 @@
 """Reads a UTF-8 text as one token a character."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ def load(path: str | None) -> Text:
     """Reads the file at `path`, or the bundled Shakespeare given `None`."""
     file = BUNDLED if path is None else Path(path).expanduser()
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        text = unicodedata.normalize("NFC", file.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UserError(
             f"Cannot read {file}: {error.strerror}. Give --text a UTF-8 text file."

@@ -44,3 +44,8 @@ def test_an_unusable_text_is_named(tmp_path, content, message):
 
 def test_a_sample_cannot_steer_the_terminal():
     assert _text_data.printable("\x1b[2J\té\n") == "\\x1b[2J\té\n"
+
+
+def test_a_decomposed_accent_is_one_character(tmp_path):
+    (tmp_path / "text").write_text("e\u0301\u00e9", encoding="utf-8")
+    assert _text_data.load(str(tmp_path / "text")).alphabet == "\u00e9"
