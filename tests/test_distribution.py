@@ -103,8 +103,10 @@ def test_each_device_factorises_its_share(devices, mapped):
         specs = {"in_specs": (P(), P(), P("data")), "out_specs": P()}
         update = jax.shard_map(update, mesh=mesh, **specs)
     text = jax.jit(update).lower(params, tx.init(params), x).compile().as_text()
-    stacks = re.findall(r"= \(f32\[(\d+),5,5\].*custom-call.*potrf", text)
-    assert stacks == [str(16 // devices)]
+    # A CPU loops over its matrices.
+    assert len(re.findall(r"custom-call.*potrf", text)) == 1
+    loops = re.findall(r"= \(.*f32\[(\d+),5,5\].*\) while\(", text)
+    assert loops == [str(16 // devices)]
 
 
 def test_devices_draw_different_labels():

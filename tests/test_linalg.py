@@ -1,6 +1,7 @@
 """Every public function against dense NumPy and SciPy algebra."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -282,3 +283,15 @@ def test_map_stacked_makes_one_call_a_size(arrangement):
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [linalg.eigh, linalg.inverse, linalg.inverse_root, lambda x: linalg.solve(x, x[0])],
+)
+def test_a_cpu_factorises_one_matrix_at_a_time(function):
+    """Batched calls can deadlock jaxlib 0.10.2."""
+    traced = jax.jit(function).trace(jnp.ones((2, 3, 40, 40)))
+    text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    operands = re.findall(r"custom_call @lapack.* : \(tensor<(\w+)>", text)
+    assert set(operands) == {"40x40xf64"}

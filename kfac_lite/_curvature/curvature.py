@@ -21,7 +21,6 @@ from kfac_lite._tracing import parameters, subsample
 from kfac_lite._tracing.loss import Loss, LossFn, compiled_when_eager
 from kfac_lite._tracing.parameters import Packed
 from kfac_lite.linalg._common import drop_rounding_noise, pseudo_power
-from kfac_lite.linalg._stacking import in_turn_on_cpu
 
 MAX_DENSE_SIZE = 8192
 
@@ -222,7 +221,7 @@ def _spectra(
         name: {key: x for key, x in each.items() if kronecker.is_full(x)}
         for name, each in factors.items()
     }
-    decomposed = linalg.map_stacked(in_turn_on_cpu(linalg.eigh), full)
+    decomposed = linalg.map_stacked(linalg.eigh, full)
     found = {}
     for block in space.blocks:
         values, bases = [], []

@@ -14,7 +14,6 @@ from kfac_lite._blocks import kronecker
 from kfac_lite._blocks.base import Factor
 from kfac_lite._optimizer.groups import Recipe
 from kfac_lite.linalg._common import pseudo_power
-from kfac_lite.linalg._stacking import in_turn_on_cpu
 
 Solver = Callable[[Array, Array], Any]
 
@@ -50,7 +49,7 @@ def run(jobs: Sequence[Job], map_stacked: Callable[..., Any]) -> list[Any]:
             size = size if near and solver is not _eigenbasis else job.padded
             matrices.append(_pad(job.factor, size))
         dampings = [jobs[i].damping for i in members]
-        solved = map_stacked(in_turn_on_cpu(solver), matrices, dampings)
+        solved = map_stacked(solver, matrices, dampings)
         for i, x in zip(members, solved):
             size = jobs[i].padded
             results[i] = x if solver is _eigenbasis else x[:, :size, :size]

@@ -1,5 +1,9 @@
 """Damped inverses, roots and powers of positive semi-definite matrices."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -33,7 +37,7 @@ def eigh(matrix: ArrayLike) -> tuple[Array, Array]:
     finite = jnp.isfinite(matrix).all((-2, -1), keepdims=True)
     matrix = jnp.where(finite, matrix, 0)
     scale = nonzero(jnp.abs(matrix).max((-2, -1), keepdims=True))
-    values, vectors = jnp.linalg.eigh(matrix / scale)
+    values, vectors = _each(jnp.linalg.eigh, matrix / scale)
     values = jnp.maximum(values, 0) * scale[..., 0]
     return jnp.where(finite[..., 0], values, jnp.nan), vectors
 
@@ -67,9 +71,13 @@ def inverse_cholesky(matrix: ArrayLike, damping: ArrayLike = 0.0) -> Array:
     :math:`R` whitens, but it is not the symmetric root; `inverse_root` is. Where the
     damped matrix is not positive definite, the result is NaN.
     """
-    lower = jnp.linalg.cholesky(add_diagonal(square(matrix), damping))
-    identity = add_diagonal(jnp.zeros_like(lower), 1)
-    return jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
+
+    def root(damped: Array) -> Array:
+        lower = jnp.linalg.cholesky(damped)
+        identity = add_diagonal(jnp.zeros_like(lower), 1)
+        return jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
+
+    return _each(root, add_diagonal(square(matrix), damping))
 
 
 def inverse(
@@ -118,10 +126,8 @@ def solve(
         )
     if method == "eigh":
         return matmul(inverse(matrix, damping, method), rhs)
-    lower = jnp.linalg.cholesky(add_diagonal(matrix, damping))
-    # With one axis fewer than the stack, `rhs` could be mistaken for vectors.
-    rhs = jnp.expand_dims(rhs, range(lower.ndim - rhs.ndim))
-    return jax.scipy.linalg.cho_solve((lower, True), rhs)
+    lower = _each(jnp.linalg.cholesky, add_diagonal(matrix, damping))
+    return _each(lambda x, b: jax.scipy.linalg.cho_solve((x, True), b), lower, rhs)
 
 
 def inverse_root(
@@ -141,3 +147,23 @@ def inverse_root(
     if method == "eigh":
         return power(matrix, -0.5, damping)
     return newton_schulz_inverse_root(add_diagonal(square(matrix), damping))
+
+
+def _each(function: Callable[..., Any], *stacks: Array) -> Any:
+    """Calls a factorisation on stacks of matrices: on a CPU, one matrix at a time.
+
+    jaxlib 0.10.2 splits a batched LAPACK call over the thread pool that it runs on, and
+    waits. As many such calls at once as there are cores never return.
+    """
+    shape = jnp.broadcast_shapes(*(x.shape[:-2] for x in stacks))
+    stacks = tuple(jnp.broadcast_to(x, shape + x.shape[-2:]) for x in stacks)
+    count = math.prod(shape)
+    if count <= 1:
+        return function(*stacks)
+
+    def in_turn(*stacks: Array) -> Any:
+        flat = [x.reshape(count, *x.shape[-2:]) for x in stacks]
+        results = jax.lax.map(lambda one: function(*one), flat)
+        return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
+
+    return jax.lax.platform_dependent(*stacks, cpu=in_turn, default=function)

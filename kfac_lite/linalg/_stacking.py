@@ -46,12 +46,9 @@ def map_stacked(
     """
     if axis_name is not None and mesh is not None:
         raise ValueError("Pass `axis_name` inside a mapped axis or `mesh`, not both.")
-    leaves, treedef = jax.tree.flatten(matrices)
-    leaves = [square(leaf) for leaf in leaves]
-    columns = [
-        jax.tree.leaves(jax.tree.map(lambda _, x: jnp.asarray(x), matrices, extra))
-        for extra in extras
-    ]
+    treedef: Any = jax.tree.structure(matrices)
+    leaves = [square(leaf) for leaf in jax.tree.leaves(matrices)]
+    columns = [list(map(jnp.asarray, treedef.flatten_up_to(x))) for x in extras]
     if mesh is not None:
         axis_name = tuple(mesh.axis_names)
     if axis_name is not None:
@@ -104,21 +101,3 @@ def _share_out(
         lambda x: jax.lax.all_gather(x, axis_name, tiled=True, to="invarying")[:count],
         part,
     )
-
-
-def in_turn_on_cpu(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Has a CPU give `fn` a stack's matrices one at a time, unless it is tiny.
-
-    jaxlib 0.10.2 splits a batched LAPACK call over the thread pool that it runs on, and
-    waits. As many such calls at once as there are cores never return.
-    """
-
-    def call(stack: Array, *numbers: Array) -> Any:
-        tiny = stack.size * stack.shape[-1] < 4000
-        if jax.default_backend() != "cpu" or len(stack) == 1 or tiny:
-            return fn(stack, *numbers)
-        singles = [x[:, None] for x in (stack, *numbers)]
-        results = jax.lax.map(lambda single: fn(*single), singles)
-        return jax.tree.map(lambda x: x[:, 0], results)
-
-    return call
