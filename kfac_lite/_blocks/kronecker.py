@@ -16,7 +16,11 @@ def is_full(factor: Array) -> bool:
 
 
 def diagonal(factor: Array) -> Array:
-    return jnp.diagonal(factor, axis1=1, axis2=2) if is_full(factor) else factor
+    if not is_full(factor):
+        return factor
+    # `jnp.diagonal` is a gather, which is slower to compile than this slice.
+    stack, size, _ = factor.shape
+    return jax.lax.slice_in_dim(factor.reshape(stack, -1), 0, None, size + 1, axis=1)
 
 
 def trace(factor: Array) -> Array:

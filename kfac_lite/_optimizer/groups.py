@@ -12,6 +12,7 @@ from jax import Array
 from kfac_lite._blocks.base import Block, Factor
 from kfac_lite._optimizer.options import Method
 from kfac_lite._tracing.layers import Layer
+from kfac_lite.linalg._common import join
 
 # Accelerators multiply matrices several times faster when their sides are aligned.
 _ALIGNMENT = 8
@@ -78,10 +79,8 @@ class Group:
             yield block, slice(end - block.stack, end)
 
     def take(self, leaves: Mapping[int, Array]) -> Array:
-        x = jnp.concatenate([block.take(leaves) for block in self.blocks])
-        return jnp.pad(
-            x, [(0, 0), *((0, p - n) for p, n in zip(self.padded, self.dims))]
-        )
+        padding = [(0, 0), *((0, p - n) for p, n in zip(self.padded, self.dims))]
+        return join([jnp.pad(block.take(leaves), padding) for block in self.blocks])
 
     def put(
         self, x: Array, leaves: dict[int, Array], shapes: Mapping[int, Sequence[int]]

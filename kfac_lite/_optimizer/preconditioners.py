@@ -8,11 +8,12 @@ restores it. A corrected group holds eigenvectors, and "eigenvalues" with their
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kfac_lite import linalg
@@ -22,7 +23,7 @@ from kfac_lite._optimizer import solvers
 from kfac_lite._optimizer.groups import Group, Recipe
 from kfac_lite._optimizer.options import Method
 from kfac_lite._optimizer.problem import Problem
-from kfac_lite.linalg._common import nonzero, pseudo_power
+from kfac_lite.linalg._common import join, nonzero, pseudo_power
 
 Preconditioner = dict[str, Array]
 
@@ -48,11 +49,14 @@ def identity(group: Group, method: Method) -> Preconditioner:
 
 def mean_eigenvalue(factors: Mapping[str, Factors], problem: Problem) -> Array:
     """Returns that of the whole model's curvature, or 1 if it has none."""
-    total = sum(block.size for block in problem.layers)
-    parts = [
-        _block_mean(factors[block.name]).sum() * (math.prod(block.dims) / total)
-        for block in problem.layers
-    ]
+    total, parts = sum(block.size for block in problem.layers), []
+    for group in problem.groups:
+        diagonals = [
+            jax.tree.map(kronecker.diagonal, factors[b.name]) for b in group.blocks
+        ]
+        parts.append(
+            _block_mean(_stack(diagonals)).sum() * (math.prod(group.dims) / total)
+        )
     return nonzero(jnp.asarray(sum(parts), problem.dtype))
 
 
@@ -69,50 +73,48 @@ def invert(
     old: Mapping[str, Preconditioner],
     damping: Array,
     map_stacked: Callable[..., Any],
-) -> tuple[dict[str, Preconditioner], dict[str, Array]]:
-    """Returns the new preconditioners, and whether each block's factorisation held."""
+) -> tuple[dict[str, Preconditioner], Array]:
+    """Returns the new preconditioners, and whether each block's factorisation held.
+
+    Blocks are in the order of their names.
+    """
     method = problem.method
     if method.step_rule == "adaptive":
         damping *= mean_eigenvalue(factors, problem)
-    jobs: dict[Hashable, solvers.Job] = {}
-    places, gains = {}, {}
+    work, places, stacks, gains = solvers.Work(), {}, {}, {}
     for group in problem.groups:
-        for block in group.blocks:
-            own = factors[block.name]
-            size = _block_mean(own, 1 / len(own))
-            share, gains[block.name] = _split_damping(method, damping, size, len(own))
-            for factor, power, padded in group.kept:
-                power /= 2 if group.recipe.two_sided else 1
-                key = (group.recipe, _identity_of(problem, block, factor))
-                places[block.name, factor.name] = key
-                if key not in jobs:
-                    x = _normalise(own[factor.name], size == 0)
-                    solver = solvers.choose(method.inverse, group.recipe, power, factor)
-                    jobs[key] = solvers.Job(solver, x, share, padded)
-    results = dict(zip(jobs, solvers.run(list(jobs.values()), map_stacked)))
+        own = stacks[group.name] = _stack([factors[b.name] for b in group.blocks])
+        size = _block_mean(own, 1 / len(own))
+        share, gains[group.name] = _split_damping(method, damping, size, len(own))
+        for factor, power, padded in group.kept:
+            power /= 2 if group.recipe.two_sided else 1
+            solver = solvers.choose(method.inverse, group.recipe, power, factor)
+            x = _normalise(own[factor.name], size == 0)
+            places[group.name, factor.name] = keys = [
+                (group.recipe, _identity_of(problem, block, factor), member)
+                for block in group.blocks
+                for member in range(block.stack)
+            ]
+            work.add(keys, solvers.Job(solver, x, share, padded))
+    look_up = work.run(map_stacked)
 
-    new = {}
-    held: dict[str, Array] = {}
+    new, held, owners = {}, [], []
     for group in problem.groups:
-        fresh = {
-            factor.name: jax.tree.map(
-                lambda *parts: jnp.concatenate(parts),
-                *(results[places[block.name, factor.name]] for block in group.blocks),
-            )
-            for factor, _, _ in group.kept
-        }
+        fresh = {f.name: look_up(places[group.name, f.name]) for f, _, _ in group.kept}
         if group.recipe.corrected:
-            fresh = _start_correction(group, fresh, factors)
+            fresh = _start_correction(fresh, stacks[group.name])
         ok = _is_sound(fresh)
         if "gain" in old[group.name]:
-            fresh["gain"] = jnp.concatenate([gains[b.name] for b in group.blocks])
+            fresh["gain"] = gains[group.name]
             ok &= jnp.isfinite(fresh["gain"])
         new[group.name] = {
             name: jnp.where(kronecker.each(ok, x), fresh[name].astype(x.dtype), x)
             for name, x in old[group.name].items()
         }
-        held |= {block.name: ok[span].all() for block, span in group.spans()}
-    return new, held
+        held.append(ok)
+        owners += [block.name for block in group.blocks for _ in range(block.stack)]
+    _, owner = np.unique(owners, return_inverse=True)
+    return new, jnp.ones(len(factors), bool).at[owner].min(jnp.concatenate(held))
 
 
 def apply(
@@ -145,6 +147,10 @@ def apply(
     if recipe.two_sided:
         x = multiply(x, transpose=True)
     return x * kronecker.each(preconditioner["gain"], x) if method.keeps_scale else x
+
+
+def _stack(blocks: Sequence[Factors]) -> Factors:
+    return jax.tree.map(lambda *parts: join(parts), *blocks)
 
 
 def _mean(factor: Array) -> Array:
@@ -201,13 +207,9 @@ def _is_sound(fresh: Preconditioner) -> Array:
     return functools.reduce(jnp.logical_and, [one(*item) for item in fresh.items()])
 
 
-def _start_correction(
-    group: Group, pairs: Mapping[str, Any], factors: Mapping[str, Factors]
-) -> Preconditioner:
+def _start_correction(pairs: Mapping[str, Any], factors: Factors) -> Preconditioner:
     """Returns new bases, with Kronecker eigenvalues until some are measured."""
-    means = jnp.concatenate(
-        [_block_mean(factors[block.name]) for block in group.blocks]
-    )
+    means = _block_mean(factors)
     values = kronecker.outer([values for values, _ in pairs.values()])
     return {name: basis for name, (_, basis) in pairs.items()} | {
         "eigenvalues": values * kronecker.each(means, values),

@@ -1,11 +1,13 @@
 """Keeps the factors and their preconditioners up to date, each on its own period."""
 
+import collections
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kfac_lite import _sharding, linalg, parallel
@@ -19,6 +21,7 @@ from kfac_lite._optimizer.state import Estimates, counter, key_of
 from kfac_lite._tracing import subsample
 from kfac_lite._tracing.layers import Layer
 from kfac_lite.accumulators import MovingAverage
+from kfac_lite.linalg._common import nonzero
 
 _Measured = dict[str, tuple[Factors, Array]]
 
@@ -173,12 +176,12 @@ class Refresher(parallel.Staged):
 
     def _pass(self) -> Pass:
         problem, (model, _, stride) = self._problem, self._thinned
-        label_key, phase_key = jax.random.split(key_of(self._key, self._step))
-        phase = jax.random.randint(phase_key, (), 0, stride, jnp.int32)
+        key = key_of(self._key, self._step)
+        # The key's own bits are random, and a draw would be one more hash to compile.
+        bits = jax.lax.optimization_barrier(jax.random.key_data(key)[0])
+        phase = (bits % stride).astype(jnp.int32)
         inputs = problem.inputs(subsample.thin(problem.batch, stride, phase))
-        return Pass(
-            model, inputs, problem.estimator, label_key, problem.method.axes, None
-        )
+        return Pass(model, inputs, problem.estimator, key, problem.method.axes, None)
 
     def _average(
         self,
@@ -194,25 +197,27 @@ class Refresher(parallel.Staged):
             for block in group.blocks
             if group.recipe.from_gradients
         }
-        factors, weights, traces = {}, [], []
-        for i, (name, old) in enumerate(sorted(estimates.factors.items())):
-            new, weight = measured[name]
-            # A sum of outer products is finite if its diagonal is.
-            sums = jnp.stack([kronecker.trace(new[part]).sum() for part in old])
-            traces.append(jnp.where(jnp.isfinite(sums).all(), sums.min(), jnp.nan))
-            factors[name], total = _blend(
-                decay,
-                MovingAverage(old, estimates.weights[i].astype(sums.dtype)),
-                {part: new[part] for part in old},
-                jnp.where(traces[-1] > 0, weight, 0),
-            )
-            weights.append(total)
-        smallest = jnp.stack(traces)
+        names = sorted(estimates.factors)
+        fresh = [{k: measured[n][0][k] for k in estimates.factors[n]} for n in names]
+        # Between the barriers, every block of one shape runs the same kernels, which
+        # the compiler then builds once.
+        fresh = jax.lax.optimization_barrier(fresh)
+        traces = _least_traces(fresh)
+        counts = jnp.stack([measured[name][1] for name in names])
+        counts = jnp.where(traces > 0, counts, 0).astype(estimates.weights.dtype)
+        weights = jnp.where(counts > 0, decay, 1) * estimates.weights + counts
+        shares = jax.lax.optimization_barrier(jnp.unstack(counts / nonzero(weights)))
         return estimates._replace(
-            factors=factors,
-            weights=jnp.stack(weights).astype(estimates.weights.dtype),
-            measured_at=jnp.where(smallest > 0, step + 1, estimates.measured_at),
-            skipped_statistics=estimates.skipped_statistics + jnp.isnan(smallest).any(),
+            factors={
+                name: {
+                    k: _mix(x, new[k], share)
+                    for k, x in estimates.factors[name].items()
+                }
+                for name, new, share in zip(names, fresh, shares)
+            },
+            weights=weights.astype(estimates.weights.dtype),
+            measured_at=jnp.where(traces > 0, step + 1, estimates.measured_at),
+            skipped_statistics=estimates.skipped_statistics + jnp.isnan(traces).any(),
         )
 
     def _invert(self, estimates: Estimates, damping: Array) -> Estimates:
@@ -222,20 +227,43 @@ class Refresher(parallel.Staged):
         elif self._mesh and self._mesh.size > 1 and not self._mesh.manual_axes:
             sharing = {"mesh": jax.typeof(estimates.weights).sharding.mesh}
             sharing = {"mesh": self._mesh} if sharing["mesh"].empty else sharing
-        new, held = preconditioners.invert(
+        new, ok = preconditioners.invert(
             self._problem,
             estimates.factors,
             estimates.preconditioners,
             damping,
             functools.partial(linalg.map_stacked, **sharing),
         )
-        ok = jnp.stack([held[name] for name in sorted(held)])
         failures = jnp.sum(~ok, dtype=jnp.int32)
         return estimates._replace(
             preconditioners=new,
             inverted_from=jnp.where(ok, estimates.measured_at, estimates.inverted_from),
             failed_factorizations=estimates.failed_factorizations + failures,
         )
+
+
+def _least_traces(blocks: Sequence[Factors]) -> Array:
+    """Returns the least trace among each block's factors, or NaN if any is not finite.
+
+    A sum of outer products is finite if its diagonal is.
+    """
+    alike = collections.defaultdict(list)
+    for i, factors in enumerate(blocks):
+        alike[tuple((part, x.shape) for part, x in factors.items())].append(i)
+    found = []
+    for outline, members in alike.items():
+        diagonals = (
+            jnp.stack([kronecker.diagonal(blocks[i][part]) for i in members])
+            for part, _ in outline
+        )
+        traces = jnp.stack([x.sum((1, 2)) for x in diagonals])
+        found.append(jnp.where(jnp.isfinite(traces).all(0), traces.min(0), jnp.nan))
+    return jnp.concatenate(found)[np.argsort(np.concatenate(list(alike.values())))]
+
+
+def _mix(old: Array, new: Array, share: Array) -> Array:
+    mixed = (1 - share) * old + share * new
+    return jnp.where(share > 0, mixed.astype(old.dtype), old)
 
 
 def _blend(

@@ -2,11 +2,13 @@
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kfac_lite import linalg
@@ -31,7 +33,48 @@ class Job(NamedTuple):
     padded: int
 
 
-def run(jobs: Sequence[Job], map_stacked: Callable[..., Any]) -> list[Any]:
+class Work:
+    """Collects jobs, leaving out each matrix whose key has come before."""
+
+    def __init__(self) -> None:
+        self._jobs: list[Job] = []
+        self._places: dict[Hashable, tuple[int, int]] = {}
+
+    def add(self, keys: Sequence[Hashable], job: Job) -> None:
+        rows: list[int] = []
+        for row, key in enumerate(keys):
+            if key not in self._places:
+                self._places[key] = len(self._jobs), len(rows)
+                rows.append(row)
+        if rows:
+            factor, damping = _take(job.factor, rows), _take(job.damping, rows)
+            self._jobs.append(job._replace(factor=factor, damping=damping))
+
+    def run(
+        self, map_stacked: Callable[..., Any]
+    ) -> Callable[[Sequence[Hashable]], Any]:
+        """Returns a function from keys to the stack of their results."""
+        results = _run(self._jobs, map_stacked)
+
+        def look_up(keys: Sequence[Hashable]) -> Any:
+            places = [self._places[key] for key in keys]
+            used = sorted({job for job, _ in places})
+            counts = (len(self._jobs[job].factor) for job in used)
+            starts = dict(zip(used, itertools.accumulate(counts, initial=0)))
+            rows = [starts[job] + row for job, row in places]
+            return jax.tree.map(
+                lambda *parts: _take(jnp.concatenate(parts), rows),
+                *(results[job] for job in used),
+            )
+
+        return look_up
+
+
+def _take(stack: Array, rows: list[int]) -> Array:
+    return stack if rows == list(range(len(stack))) else stack[np.array(rows)]
+
+
+def _run(jobs: Sequence[Job], map_stacked: Callable[..., Any]) -> list[Any]:
     """Returns each job's result. Matrices of nearly one size are solved together."""
     results: list[Any] = [None] * len(jobs)
     stacks = collections.defaultdict(list)
@@ -76,7 +119,7 @@ def choose(inverse: str, recipe: Recipe, power: float, factor: Factor) -> Solver
         return _solver(inverse, linalg.inverse, _inverse_by_eigh, _quick_inverse)
     # Any root will do for whitening that is undone afterwards.
     exact = linalg.inverse_cholesky if recipe.two_sided else _symmetric_root
-    return _solver(inverse, exact, linalg.inverse_root, linalg.quick_inverse_root)
+    return _solver(inverse, exact, linalg.inverse_root, _quick_root)
 
 
 @functools.cache
@@ -97,8 +140,16 @@ def _inverse_by_eigh(matrices: Array, damping: Array) -> Array:
     return linalg.inverse(matrices, damping, "eigh")
 
 
+def _quick_root(matrices: Array, damping: Array) -> Array:
+    root = linalg.quick_inverse_root
+    half = functools.partial(root, dtype=jnp.float16)
+    if matrices.dtype != jnp.float32:
+        return root(matrices, damping)
+    return jax.lax.platform_dependent(matrices, damping, cuda=half, default=root)
+
+
 def _quick_inverse(matrices: Array, damping: Array) -> Array:
-    root = linalg.quick_inverse_root(matrices, damping)
+    root = _quick_root(matrices, damping)
     return jnp.matmul(root.mT, root, precision="high")
 
 

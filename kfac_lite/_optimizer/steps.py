@@ -1,8 +1,9 @@
 """The step rules: from momentum and preconditioners to a step of the right size."""
 
 import collections
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import Array
 
 from kfac_lite._blocks import kronecker
 from kfac_lite._optimizer import preconditioners
+from kfac_lite._optimizer.groups import Group
 from kfac_lite._optimizer.preconditioners import Preconditioner
 from kfac_lite._optimizer.problem import Leaves, Problem
 from kfac_lite._optimizer.state import UsualSizes
@@ -89,21 +91,18 @@ def fixed_size(
 ) -> Leaves:
     """Returns the step of the rules that fix its size."""
     step: Leaves = {}
-    start = 0
-    for group in problem.groups:
+    for group, place in _places(problem):
         x = preconditioners.apply(
             group, problem.method, found[group.name], group.take(momentum), damping
         )
-        place = slice(start, start + group.stack)
         if not group.recipe.orthogonal:
             x = x / kronecker.each(nonzero(sizes[place]), x) * _HEADROOM
         rms = jnp.sqrt(group.mean(jnp.square(x)))
         scale = kronecker.each(STEP_RMS * shares[place] / rms, x)
         x = jnp.where(kronecker.each(rms > 0, x), x * scale, 0).astype(x.dtype)
         group.put(x, step, problem.shapes)
-        start += group.stack
     others = [i for alike in _entrywise_by_shape(problem) for i in alike]
-    for n, i in enumerate(others, start):
+    for n, i in enumerate(others, len(shares) - len(others)):
         ratio = momentum[i] / nonzero(roots[i])
         step[i] = shares[n] * ratio.clip(-_ADAM_LARGEST_STEP, _ADAM_LARGEST_STEP)
     return step
@@ -119,12 +118,10 @@ def natural(
 ) -> Leaves:
     """Returns the damped inverse of the curvature times `gradient`."""
     step: Leaves = {}
-    start = 0
-    for group in problem.groups:
+    for group, place in _places(problem):
         x = group.take(gradient)
         if shares is not None:
-            x *= kronecker.each(shares[start : start + group.stack], x).astype(x.dtype)
-        start += group.stack
+            x *= kronecker.each(shares[place], x).astype(x.dtype)
         x = preconditioners.apply(group, problem.method, found[group.name], x, damping)
         group.put(jnp.where(jnp.isfinite(x), x, 0), step, problem.shapes)
     if norm_constraint is None:
@@ -132,6 +129,13 @@ def natural(
     squared_norm = sum(jnp.sum(step[i] * gradient[i]) for i in step)
     scale = jnp.sqrt(norm_constraint / jnp.maximum(squared_norm, norm_constraint))
     return {i: x * scale for i, x in step.items()}
+
+
+def _places(problem: Problem) -> Iterator[tuple[Group, slice]]:
+    """Yields each group with its place among the `sizes`."""
+    ends = itertools.accumulate(group.stack for group in problem.groups)
+    for group, end in zip(problem.groups, ends):
+        yield group, slice(end - group.stack, end)
 
 
 def _entrywise_by_shape(problem: Problem) -> list[list[int]]:

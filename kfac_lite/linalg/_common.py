@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -29,6 +30,16 @@ def add_diagonal(matrix: Array, value: ArrayLike) -> Array:
     """Adds `value`, a scalar or one number per matrix, to the diagonals."""
     value = jnp.asarray(value, matrix.dtype)[..., None, None]
     return matrix + value * jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
+
+
+def join(stacks: Sequence[Array]) -> Array:
+    """Concatenates in a kernel of its own.
+
+    Fused into each of its readers, a long concatenation takes seconds to compile.
+    """
+    if len(stacks) == 1:
+        return stacks[0]
+    return jax.lax.optimization_barrier(jnp.concatenate(stacks))
 
 
 def matmul(a: Array, b: Array) -> Array:

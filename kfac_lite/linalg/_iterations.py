@@ -1,6 +1,8 @@
 """Newton-Schulz iterations, which need matrix products alone."""
 
+import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,8 @@ from kfac_lite.linalg._common import add_diagonal, matmul, nonzero, square
 _MAX_ROOT_STEPS = 50
 # Past this, TensorFloat-32's rounding swamps the largest eigenvalue's root.
 _QUICK_CONDITION = 1e4
+# Keeps a normalised matrix's small entries above float16's subnormal numbers.
+_LIFT = 256
 
 
 def _quintics(low: float, steps: int) -> list[tuple[float, float, float]]:
@@ -34,6 +38,11 @@ def _quintics(low: float, steps: int) -> list[tuple[float, float, float]]:
         found.append((float(a), float(b), float(c)))
         low, high = a * low + b * low**3 + c * low**5, 1 + error
     return found
+
+
+def _opaque(numbers: Sequence[float], dtype: DTypeLike) -> list[Array]:
+    """Hides constants from the compiler, so that all steps share one kernel."""
+    return jax.lax.optimization_barrier([jnp.asarray(x, dtype) for x in numbers])
 
 
 def orthogonalize(
@@ -64,20 +73,29 @@ def orthogonalize(
     x /= nonzero(jnp.abs(x).max((-2, -1), keepdims=True))  # Or the norm underflows.
     x /= nonzero(jnp.linalg.norm(x, axis=(-2, -1), keepdims=True))
     x = x.astype(dtype or result_type)
-    for a, b, c in _quintics(min(2e-3 * 3.6 ** (5 - steps), 0.5), steps):
+    for quintic in _quintics(min(2e-3 * 3.6 ** (5 - steps), 0.5), steps):
+        a, b, c = _opaque(quintic, result_type)
         gram = x @ x.mT if wide else x.mT @ x
-        polynomial = add_diagonal(b * gram + c * (gram @ gram), a)
+        polynomial = add_diagonal(b * gram + c * (gram @ gram), a).astype(x.dtype)
         x = polynomial @ x if wide else x @ polynomial
     return x.astype(result_type)
 
 
-def quick_inverse_root(matrix: ArrayLike, damping: ArrayLike = 0.0) -> Array:
+def quick_inverse_root(
+    matrix: ArrayLike, damping: ArrayLike = 0.0, dtype: DTypeLike | None = None
+) -> Array:
     r"""Approximates :math:`(M + \lambda I)^{-1/2}` with a fixed 18 matrix products.
 
     :math:`\lambda` is raised, if need be, to :math:`10^{-4} \|M\|_F`. That bound lets
     the products run on an accelerator's tensor cores, with no loop for the host to
     watch. The error is under 2% in float32, and typically a few percent in
     TensorFloat-32. A zero matrix without damping, or a failure, gives NaN.
+
+    Args:
+        matrix: :math:`M`, shape ``(..., n, n)``.
+        damping: :math:`\lambda`, a scalar or one number per matrix.
+        dtype: The type to iterate in. float16 has the digits of TensorFloat-32, and
+            is faster on a GPU. bfloat16 has too few.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -95,7 +113,9 @@ def quick_inverse_root(matrix: ArrayLike, damping: ArrayLike = 0.0) -> Array:
 
     # The coupled iteration, with each cubic stretched to lift the smallest singular
     # value fastest (Chen and Chow, 2014). The margin is for rounding.
-    y = product = add_diagonal(matrix, damping) / scale
+    dtype = dtype or matrix.dtype
+    multiply = functools.partial(jnp.matmul, precision="high")
+    y = product = (add_diagonal(matrix, damping) / scale * _LIFT).astype(dtype)
     z, low, margin = None, _QUICK_CONDITION**-0.5, 1.04
     while True:
         last = low > 0.88
@@ -103,13 +123,15 @@ def quick_inverse_root(matrix: ArrayLike, damping: ArrayLike = 0.0) -> Array:
         stretch = math.sqrt(3 / (1 + low + low**2))
         low = stretch * low * (3 - (stretch * low) ** 2) / 2
         gain = 1 if last else stretch / margin
-        factor = add_diagonal(-0.5 * gain**3 * product, 1.5 * gain)
-        z = factor if z is None else jnp.matmul(factor, z, precision="high")
+        a, b = _opaque([1.5 * gain, -0.5 * gain**3 / _LIFT], matrix.dtype)
+        factor = add_diagonal(b * product, a).astype(dtype)
+        z = factor if z is None else multiply(factor, z)
         if last:
             break
-        y = jnp.matmul(y, factor, precision="high")
-        product = jnp.matmul(z, y, precision="high")
-    error = jnp.square(add_diagonal(product, -1)).sum((-2, -1), keepdims=True)
+        y = multiply(y, factor)
+        product = multiply(z, y)
+    error = add_diagonal(product.astype(matrix.dtype) / _LIFT, -1)
+    error = jnp.square(error).sum((-2, -1), keepdims=True)
     return jnp.where(error < 0.1 * matrix.shape[-1], z / jnp.sqrt(scale), jnp.nan)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from kfac_lite.linalg._common import square
+from kfac_lite.linalg._common import join, square
 
 
 def map_stacked(
@@ -69,9 +69,7 @@ def map_stacked(
             [jnp.broadcast_to(column[i], leaves[i].shape[:-2]).ravel() for i in members]
             for column in columns
         ]
-        outputs, structure = jax.tree.flatten(
-            fn(*map(jnp.concatenate, [stacks, *numbers]))
-        )
+        outputs, structure = jax.tree.flatten(fn(*map(join, [stacks, *numbers])))
         ends = np.cumsum([len(stack) for stack in stacks])
         for i, stack, end in zip(members, stacks, ends):
             results[i] = jax.tree.unflatten(
