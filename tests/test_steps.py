@@ -84,9 +84,21 @@ def test_polar():
 
 def test_auto_is_polar_only_for_a_shared_weight():
     r = Regression()
-    assert_same(r.step(), r.step(step_rule="rms"))
+    assert_same(r.step(damping=0.0), r.step(damping=0.0, step_rule="rms"))
     r.x, r.y = r.x.reshape(3, 4, -1), r.y.reshape(3, 4, -1)
     assert_same(r.step(), r.step(step_rule="polar"))
+
+
+@pytest.mark.parametrize(
+    ("step", "a", "g"),
+    [(0, 0.4, 1.6), (96, 0.4 / 1.96, 1.6 / 1.96), (3200, 0.025, 0.1)],
+)
+def test_auto_anneals_the_damping_of_an_unshared_weight(step, a, g):
+    r = Regression()
+    tx = kfac_lite.scale_by_kfac(r.loss_fn, r.x, estimator="exact")
+    state = tx.init(r.params)._replace(step=jnp.int32(step))
+    got, _ = tx.update(r.grads, state, r.params, batch=r.x)
+    assert_close(r.matrix(got), sized(damped(r.a, a) @ r.d @ damped(r.g, g)), 1e-9)
 
 
 @pytest.mark.parametrize("inverse", ["cholesky", "ekfac"])
@@ -139,7 +151,7 @@ def test_tnt_takes_a_symmetric_root_along_each_axis():
 def test_a_wide_factor_is_kept_diagonal():
     r = Regression()
     want = sized(damped(np.diag(np.diag(r.a)), 0.1) @ r.d @ damped(r.g, 0.1))
-    assert_close(r.step(max_factor_size=3), want, 1e-9)
+    assert_close(r.step(max_factor_size=3, step_rule="rms"), want, 1e-9)
 
 
 def test_layers_that_share_an_input_keep_their_own_steps():
@@ -150,7 +162,7 @@ def test_layers_that_share_an_input_keep_their_own_steps():
         z = [x @ p["q"] * gains["q"], x @ p["k"] * gains["k"], x**2 @ p["v"]]
         return losses.l2_loss(jnp.stack(z)).sum()
 
-    tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact")
+    tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact", step_rule="rms")
     grads = jax.grad(loss_fn)(params, x)
     got = tx.update(grads, tx.init(params), params, batch=x)[0]
     for name, a in {"q": x, "k": x, "v": x**2}.items():
@@ -265,3 +277,15 @@ def test_the_quick_root_is_close_and_bounds_the_condition(seed):
     root = np.asarray(linalg.quick_inverse_root(jnp.float32(matrix), damping), float)
     assert_close(np.linalg.eigvalsh(root @ matrix_damped @ root), np.ones(30), 0.02)
     assert np.isnan(linalg.quick_inverse_root(np.zeros((2, 2)))).all()
+
+
+@pytest.mark.parametrize("rows", [1, 40, 400])
+def test_the_quick_root_holds_in_float16(rows):
+    x = np.asarray(normal(rows, 200)) / np.arange(1, 201) ** 0.5 * 1e-8
+    matrix = x.T @ x
+    damping = 0.1 * np.trace(matrix) / 200
+    root = linalg.quick_inverse_root(jnp.float32(matrix), damping, jnp.float16)
+    assert root.dtype == jnp.float32
+    root = np.asarray(root, float)
+    whitened = root @ (matrix + damping * np.eye(200)) @ root.T
+    assert_close(np.linalg.eigvalsh(whitened), np.ones(200), 0.1)

@@ -30,6 +30,7 @@ class Recipe:
         orthogonal: Whether the step is orthogonalised.
         two_sided: Whether that comes between two halves of the power, not after it.
         corrected: Whether eigenvalues are measured in the factors' eigenbasis.
+        annealed: Whether the damping starts high and falls.
     """
 
     powers: tuple[float, ...]
@@ -37,6 +38,7 @@ class Recipe:
     orthogonal: bool = False
     two_sided: bool = False
     corrected: bool = False
+    annealed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +123,7 @@ def _recipe(
         # which leaves the step with a lopsided spectrum that is worth evening out.
         shared = any(len(use.outputs.others) > 1 for use in layer.uses)
         rule = "polar" if shared or block.kind == "conv" else "rms"
+    annealed = method.step_rule == "auto" and rule == "rms" and estimator != "empirical"
     powers = (-1.0, -1.0)
     if estimator == "empirical":
         # Its G shrinks with the gradient, so it is not safe to invert whole.
@@ -131,4 +134,5 @@ def _recipe(
         orthogonal=rule != "rms",
         two_sided=rule == "orthogonal",
         corrected=corrected,
+        annealed=annealed and not corrected,
     )

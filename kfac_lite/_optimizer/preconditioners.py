@@ -29,6 +29,10 @@ Preconditioner = dict[str, Array]
 
 # A larger entry would overflow the step's norm. Damping of 1e-12 stays below it.
 _LARGEST_ENTRY = 2e12
+# Each factor's first and last multiple of an annealed damping. These were measured on
+# autoencoders, a classifier and a regression. Orthogonalised steps gain nothing.
+_ANNEALING = {"A": (4, 0.25), "G": (16, 1)}
+_ANNEALING_STEPS = 100
 
 
 def identity(group: Group, method: Method) -> Preconditioner:
@@ -72,6 +76,7 @@ def invert(
     factors: Mapping[str, Factors],
     old: Mapping[str, Preconditioner],
     damping: Array,
+    step: Array,
     map_stacked: Callable[..., Any],
 ) -> tuple[dict[str, Preconditioner], Array]:
     """Returns the new preconditioners, and whether each block's factorisation held.
@@ -90,12 +95,13 @@ def invert(
             power /= 2 if group.recipe.two_sided else 1
             solver = solvers.choose(method.inverse, group.recipe, power, factor)
             x = _normalise(own[factor.name], size == 0)
+            multiple = _annealing(factor, step, x.dtype) if group.recipe.annealed else 1
             places[group.name, factor.name] = keys = [
                 (group.recipe, _identity_of(problem, block, factor), member)
                 for block in group.blocks
                 for member in range(block.stack)
             ]
-            work.add(keys, solvers.Job(solver, x, share, padded))
+            work.add(keys, solvers.Job(solver, x, share * multiple, padded))
     look_up = work.run(map_stacked)
 
     new, held, owners = {}, [], []
@@ -179,6 +185,11 @@ def _split_damping(
         share, fallback = share / nonzero(size), 1 / damping
     gain = jnp.where(size == 0, fallback, nonzero(size) ** -count)
     return jnp.where(size == 0, 1, share), gain
+
+
+def _annealing(factor: Factor, step: Array, dtype: Any) -> Array:
+    first, last = _ANNEALING[factor.name]
+    return jnp.maximum(first / (1 + step.astype(dtype) / _ANNEALING_STEPS), last)
 
 
 def _normalise(factor: Array, vanishes: Array) -> Array:

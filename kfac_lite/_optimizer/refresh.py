@@ -120,7 +120,7 @@ class Refresher(parallel.Staged):
     @parallel.staged
     def invert(self, estimates: Estimates, damping: Array) -> Estimates:
         """Makes new preconditioners, with each device taking a share of the work."""
-        return _sharding.automatic(self._invert, estimates, damping)
+        return _sharding.automatic(self._invert, estimates, damping, self._step)
 
     @parallel.staged
     def correct(self, estimates: Estimates) -> Estimates:
@@ -220,7 +220,7 @@ class Refresher(parallel.Staged):
             skipped_statistics=estimates.skipped_statistics + jnp.isnan(traces).any(),
         )
 
-    def _invert(self, estimates: Estimates, damping: Array) -> Estimates:
+    def _invert(self, estimates: Estimates, damping: Array, step: Array) -> Estimates:
         sharing: Mapping[str, Any] = {}
         if self._problem.method.axes:
             sharing = {"axis_name": self._problem.method.axes}
@@ -232,6 +232,7 @@ class Refresher(parallel.Staged):
             estimates.factors,
             estimates.preconditioners,
             damping,
+            step,
             functools.partial(linalg.map_stacked, **sharing),
         )
         failures = jnp.sum(~ok, dtype=jnp.int32)

@@ -70,8 +70,9 @@ def kfac(
             if `damping` is a fixed number of 0.05 or more, and otherwise "cholesky".
         step_rule: "rms" is the rule above. "polar" orthogonalises that step.
             "auto" is "polar" for weights shared between positions and for `tnt`
-            blocks, and "rms" for the rest. "orthogonal" orthogonalises half way, where
-            the momentum is white. "natural" is the textbook step, not rescaled.
+            blocks, and "rms" for the rest, with more damping at first under a marked
+            loss. "orthogonal" orthogonalises half way, where the momentum is white.
+            "natural" is the textbook step, not rescaled.
         norm_constraint: For "natural": the largest squared Fisher norm of a step,
             before the learning rate multiplies it.
         ema_decay: What the factors' moving averages keep at each gathering.
