@@ -87,6 +87,27 @@ def breakdown(record: Record) -> str:
     )
 
 
+def compilation(record: Record) -> str:
+    body = [
+        [
+            f"`{race}`",
+            f"`{name}`",
+            figure(row["seconds"]),
+            figure(row["tracing_seconds"]),
+            f"{row['seconds'] / rows['adam']['seconds']:.2f}" if "adam" in rows else "",
+        ]
+        for race, rows in record["races"].items()
+        for name, row in rows.items()
+    ]
+    return _section(
+        f"Compilation, {record['size']} size",
+        "Seconds for the training step, in a new process for each optimizer. Tracing "
+        "is the part that JAX's compilation cache cannot save.",
+        _table(["race", "optimizer", "seconds", "of which tracing", "× Adam"], body),
+        _provenance(record | {"command": "; ".join(record["commands"].values())}),
+    )
+
+
 def growth(record: Record) -> str:
     rows = {(row["model"], row["optimizer"]): row for row in record["rows"]}
 

@@ -17,6 +17,7 @@ from examples._errors import UserError
 _TABLES = {
     **dict.fromkeys(RACES, _tables.race),
     "breakdown": _tables.breakdown,
+    "compilation": _tables.compilation,
     "growth": _tables.growth,
 }
 

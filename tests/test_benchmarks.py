@@ -19,6 +19,7 @@ from benchmarks import (
     _tables,
     _workloads,
     breakdown,
+    compilation,
     growth,
     race,
     report,
@@ -345,6 +346,25 @@ def test_breakdown_recovers_the_parts_from_differences(folder, monkeypatch):
     assert row["step_seconds"] == pytest.approx(
         1.5 + 2 / row["statistics_period"] + 8 / row["inverse_period"]
     )
+
+
+def test_compilation_adds_one_optimizer_a_command(folder):
+    def run(names):
+        flags = [f"--output={folder}", "--races=autoencoder", f"--optimizers={names}"]
+        compilation.main(["compilation", *flags])
+
+    run("adam")
+    run("sgd")
+    record = _records.read(folder / "compilation.json")
+    adam, sgd = record["races"]["autoencoder"].values()
+    assert 0 < sgd["tracing_seconds"] < sgd["seconds"]
+    text = (folder / "results.md").read_text(encoding="utf-8")
+    assert f"| {sgd['seconds'] / adam['seconds']:.2f} |" in text
+    with pytest.raises(UserError, match="once for each"):
+        run("adam,sgd")
+    _records.write(folder / "compilation.json", record | {"size": "full"})
+    with pytest.raises(UserError, match="another size or machine"):
+        run("adam")
 
 
 def test_growth_reports_each_model_beside_adam(toy, tmp_path, monkeypatch):

@@ -88,8 +88,9 @@ def quick_inverse_root(
 
     :math:`\lambda` is raised, if need be, to :math:`10^{-4} \|M\|_F`. That bound lets
     the products run on an accelerator's tensor cores, with no loop for the host to
-    watch. The error is under 2% in float32, and typically a few percent in
-    TensorFloat-32. A zero matrix without damping, or a failure, gives NaN.
+    watch. The error is under 2% in float32. In TensorFloat-32 it is typically a few
+    percent, but at that bound a matrix of low rank can be off by a factor of 2 in its
+    worst direction. A zero matrix without damping, or a failure, gives NaN.
 
     Args:
         matrix: :math:`M`, shape ``(..., n, n)``.

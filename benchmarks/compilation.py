@@ -1,0 +1,52 @@
+"""Times the compilation of one optimizer's step, in a process that has done no other.
+
+    python -m benchmarks.compilation --optimizers=adam
+    python -m benchmarks.compilation --optimizers=kfac
+
+A process remembers the kernels that it has tuned, so a second optimizer in it would
+seem to compile faster than it does. Each command adds its rows to the same table.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks import _cli, _records, report
+from benchmarks._runner import Runner
+from examples._errors import UserError
+
+
+def main(argv: Sequence[str]) -> None:
+    values = _cli.parse(
+        argv, __doc__, "races optimizers size data_dir text output", optimizers=["kfac"]
+    )
+    if len(values.optimizers) != 1:
+        raise UserError(
+            "Give --optimizers one name, and run the command once for each."
+        )
+    (name,) = values.optimizers
+    path = _cli.output(values, "compilation.json")
+    setting = {"size": values.size, "machine": _records.machine()}
+    record: dict[str, Any] = {**setting, "commands": {}, "races": {}}
+    if path.exists():
+        record = _records.read(path)
+        if any(record.get(key) != value for key, value in setting.items()):
+            raise UserError(
+                f"{path} is from another size or machine. Move it away, or give "
+                "--output another folder."
+            )
+    record["commands"][name] = _cli.command("compilation", argv)
+    for race, workload in _cli.workloads(values).items():
+        runner = Runner(workload, name)
+        runner.lower()
+        tracing = runner.compile_seconds
+        record["races"].setdefault(race, {})[name] = {
+            "tracing_seconds": _records.number(tracing),
+            "seconds": _records.number(runner.compile().compile_seconds),
+        }
+        _records.write(path, record)
+        _cli.say(f"Compiled {runner} in {runner.compile_seconds:.1f} s.")
+    report.draw(path.parent)
+
+
+if __name__ == "__main__":
+    _cli.run(main)
