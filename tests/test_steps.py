@@ -91,7 +91,7 @@ def test_auto_is_polar_only_for_a_shared_weight():
 
 @pytest.mark.parametrize(
     ("step", "a", "g"),
-    [(0, 0.4, 1.6), (96, 0.4 / 1.96, 1.6 / 1.96), (3200, 0.025, 0.1)],
+    [(0, 0.8, 1.6), (96, 0.8 / 1.96, 1.6 / 1.96), (3200, 0.025, 0.1)],
 )
 def test_auto_anneals_the_damping_of_an_unshared_weight(step, a, g):
     r = Regression()

@@ -84,7 +84,10 @@ class Dense(Block):
         corner = jnp.full((len(a), 1), a.shape[1] * use.bias.scale**2, self.dtype)
         if diagonal:
             return jnp.concatenate([moment, corner], 1)
-        edge = a.sum(1) * (use.piece.scale * use.bias.scale)
+        # Fused into the concatenation, each column would be summed by one GPU thread.
+        edge = jax.lax.optimization_barrier(a.sum(1)) * (
+            use.piece.scale * use.bias.scale
+        )
         return jnp.block([[moment, edge[:, :, None]], [edge[:, None], corner[:, None]]])
 
     def _pair_squares(
