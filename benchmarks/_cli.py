@@ -35,8 +35,8 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
     ),
     "threads": (
         flags.DEFINE_integer,
-        min(_records.cores(), 16),
-        "Programs to compile at once. Use 1 for compile times that are undisturbed.",
+        min(_records.cores(), 8),
+        "Programs to compile at once. More than 1 may disturb their choice of kernels.",
     ),
     "restart": (
         flags.DEFINE_bool,

@@ -15,7 +15,9 @@ def race(record: Record) -> str:
         n for n in _optimizers.HEADLINE if n in standings and standings[n].median.met
     ]
     head = ["optimizer", "seconds", "range", "seeds", *(f"× `{name}`" for name in ours)]
-    head += ["steps", "ms a step", "score", "compile s", "MiB"]
+    # Programs that compile side by side mostly wait for each other.
+    alone = record["threads"] == 1
+    head += ["steps", "ms a step", "score", *["compile s"] * alone, "MiB"]
     body = [
         [
             f"`{name}`",
@@ -26,7 +28,7 @@ def race(record: Record) -> str:
             f"{standing.steps:,.0f}",
             figure(1000 * standing.step_seconds),
             f"{standing.score:.4g}",
-            figure(rows[name]["compile_seconds"]),
+            *[figure(rows[name]["compile_seconds"])] * alone,
             _mebibytes(rows[name]["memory_bytes"]),
         ]
         for name, standing in standings.items()

@@ -31,6 +31,7 @@ def main(argv: Sequence[str]) -> None:
         __doc__,
         "races optimizers size data_dir text settings output threads",
         optimizers=["kfac"],
+        threads=1,
     )
     if not values.optimizers or not set(values.optimizers) <= set(_SPLITTABLE):
         raise UserError(

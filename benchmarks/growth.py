@@ -1,6 +1,6 @@
 """Measures how step time, compile time and memory grow, beside Adam's.
 
-    python -m benchmarks.growth --threads=1
+    python -m benchmarks.growth
 
 A transformer is given ten times the layers, then ten times the batch. The last model
 has GPT-2's 50,257 words and tied head, and at the full size it is GPT-2 small.
@@ -70,7 +70,7 @@ def workload(*, batch: int, tied: bool, **shape: Any) -> _workloads.Workload:
 
 def main(argv: Sequence[str]) -> None:
     values = _cli.parse(
-        argv, __doc__, "optimizers size output threads", optimizers=["kfac"]
+        argv, __doc__, "optimizers size output threads", optimizers=["kfac"], threads=1
     )
     path = _cli.output(values, "growth.json")
     models = shapes(values.size)
