@@ -154,21 +154,41 @@ def test_a_wide_factor_is_kept_diagonal():
     assert_close(r.step(max_factor_size=3, step_rule="rms"), want, 1e-9)
 
 
-def test_layers_that_share_an_input_keep_their_own_steps():
-    x, gains = normal(7, 4), {"q": normal(3), "k": normal(3, seed=1)}
-    params = {"q": normal(4, 3), "k": normal(4, 3, seed=1), "v": normal(4, 3, seed=2)}
+@pytest.mark.parametrize("widths", [(3, 3, 3), (3, 2, 2), (2, 3, 2)])
+def test_layers_that_share_an_input_keep_their_own_steps(widths):
+    x = normal(7, 4)
+    inputs = {"k": x, "q": x, "v": x**2}
+    params = {n: normal(4, w, seed=i) for i, (n, w) in enumerate(zip(inputs, widths))}
+    gains = {n: normal(w, seed=i) for i, (n, w) in enumerate(zip(inputs, widths))}
 
     def loss_fn(p, x):
-        z = [x @ p["q"] * gains["q"], x @ p["k"] * gains["k"], x**2 @ p["v"]]
-        return losses.l2_loss(jnp.stack(z)).sum()
+        z = [
+            x @ p["k"] * gains["k"],
+            x @ p["q"] * gains["q"],
+            x**2 @ p["v"] * gains["v"],
+        ]
+        return losses.l2_loss(jnp.hstack(z)).sum()
 
     tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact", step_rule="rms")
     grads = jax.grad(loss_fn)(params, x)
     got = tx.update(grads, tx.init(params), params, batch=x)[0]
-    for name, a in {"q": x, "k": x, "v": x**2}.items():
-        g = np.diag(gains.get(name, np.ones(3)) ** 2)
+    for name, a in inputs.items():
+        g = np.diag(gains[name] ** 2)
         want = sized(damped(a.T @ a, 0.1) @ grads[name] @ damped(g, 0.1))
         assert_close(got[name], want, 1e-9)
+
+
+@pytest.mark.parametrize("idle", "abcd")
+def test_only_a_block_with_nothing_to_measure_keeps_its_factors(idle):
+    shapes = {"a": (3, 2), "b": (2, 2), "c": (2, 2), "d": (3, 2)}
+    first = {n: normal(*s, seed=i) for i, (n, s) in enumerate(shapes.items())}
+    tx = kfac_lite.scale_by_kfac(ema_decay=0.5)
+    _, state = tx.update(first, tx.init(first))
+    _, state = tx.update({n: x * 2 * (n != idle) for n, x in first.items()}, state)
+    for name, block in kfac_lite.diagnostics(state).blocks.items():
+        growth = 1 if name == idle else (0.5 + 4) / 1.5
+        assert_close(block.traces["axis0"], growth * np.sum(first[name] ** 2), 1e-9)
+        assert block.age == (name == idle)
 
 
 def test_momentum_and_factors_are_unbiased_moving_averages():

@@ -85,9 +85,8 @@ class Dense(Block):
         if diagonal:
             return jnp.concatenate([moment, corner], 1)
         # Fused into the concatenation, each column would be summed by one GPU thread.
-        edge = jax.lax.optimization_barrier(a.sum(1)) * (
-            use.piece.scale * use.bias.scale
-        )
+        edge = jax.lax.optimization_barrier(a.sum(1))
+        edge *= use.piece.scale * use.bias.scale
         return jnp.block([[moment, edge[:, :, None]], [edge[:, None], corner[:, None]]])
 
     def _pair_squares(
