@@ -48,16 +48,15 @@ def kron_multiply(
             f"Factors of shapes {found} do not fit `x` of shape {shape}: they must be "
             "square, one for each of its last axes."
         )
-    axes = "".join(chr(ord("a") + i) for i in range(count))
-    for i, (axis, factor) in enumerate(zip(axes, factors)):
-        if factor is not None:
-            own, out = axis + "Z" if transpose else "Z" + axis, axes.replace(axis, "Z")
-            # This order of operands leaves a matrix with no transposition to undo.
-            if i == 0:
-                spec, operands = f"...{own},...{axes}", (factor, x)
-            else:
-                spec, operands = f"...{axes},...{own}", (x, factor)
-            x = jnp.einsum(f"{spec}->...{out}", *operands, precision=precision)
+    # Each turn contracts the last axis of both operands, which is what tensor cores do
+    # fastest, and puts the result's axis first. After the last turn all are in place.
+    rest = "".join(chr(ord("a") + i) for i in range(count - 1))
+    spec = f"...{'YZ' if transpose else 'ZY'},...{rest}Y->...Z{rest}"
+    for factor in reversed(factors):
+        if factor is None:
+            x = jnp.moveaxis(x, -1, -count)
+        else:
+            x = jnp.einsum(spec, factor, x, precision=precision)
     return x.reshape(shape) if len(shape) == 1 and x.size == shape[0] else x
 
 
