@@ -9,7 +9,7 @@ from typing import Any
 
 from absl import flags
 
-from benchmarks import _records, _runner, _settings, _workloads
+from benchmarks import _runner, _settings, _workloads
 from examples._errors import UserError
 
 _FLAGS: dict[str, tuple[Any, ...]] = {
@@ -35,7 +35,7 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
     ),
     "threads": (
         flags.DEFINE_integer,
-        min(_records.cores(), 8),
+        1,
         "Programs to compile at once. More than 1 may disturb their choice of kernels.",
     ),
     "restart": (

@@ -31,7 +31,6 @@ def main(argv: Sequence[str]) -> None:
         __doc__,
         "races optimizers size data_dir text settings output threads",
         optimizers=["kfac"],
-        threads=1,
     )
     if not values.optimizers or not set(values.optimizers) <= set(_SPLITTABLE):
         raise UserError(
@@ -76,20 +75,19 @@ def main(argv: Sequence[str]) -> None:
 def split(runner: Runner, periods: dict[str, int], gradient: float) -> dict[str, float]:
     """The seconds of each part, given those of the `gradient`."""
 
-    def timed(statistics: int, inverse: int, steps: int) -> float:
-        # Whatever the periods, the first steps refresh often. By the 129th that is so
-        # rare that the median leaves it out.
-        skip = 2 if statistics == inverse == 1 else 129
+    def timed(statistics: int, inverse: int, steps: int, skip: int) -> float:
         options = dict(zip(_PERIODS, (statistics, inverse)))
         return runner.step_seconds(steps, skip, 3, _RATE, **options)
 
-    neither, statistics = timed(_NEVER, _NEVER, 20), timed(1, _NEVER, 10)
+    # Whatever the periods, the first steps refresh often. By the 129th that is so rare
+    # that the median leaves it out, and a period holds from four times its length.
+    neither, statistics = timed(_NEVER, _NEVER, 20, 129), timed(1, _NEVER, 10, 129)
     own = periods["statistics_period"], periods["inverse_period"]
     return {
         "preconditioning": neither - gradient,
         "statistics": statistics - neither,
-        "inverses": timed(1, 1, 10) - statistics,
-        "step": timed(*own, max(own) * math.ceil(20 / max(own))),
+        "inverses": timed(1, 1, 10, 2) - statistics,
+        "step": timed(*own, max(own) * math.ceil(20 / max(own)), 4 * max(own)),
     }
 
 

@@ -27,8 +27,8 @@ _GPT2 = {
     "full": {"layers": 12, "width": 768, "heads": 12, "context": 1024, "batch": 8},
     "small": {"layers": 1, "width": 32, "heads": 2, "context": 32, "batch": 2},
 }
-# Past the frequent refreshes of the first steps, and then whole default periods.
-_SKIP, _STEPS = 64, 40
+# Past the frequent refreshes of the first steps, and then a whole default period.
+_SKIP, _STEPS = 256, 64
 _RATE = 1e-4
 
 
@@ -70,7 +70,7 @@ def workload(*, batch: int, tied: bool, **shape: Any) -> _workloads.Workload:
 
 def main(argv: Sequence[str]) -> None:
     values = _cli.parse(
-        argv, __doc__, "optimizers size output threads", optimizers=["kfac"], threads=1
+        argv, __doc__, "optimizers size output threads", optimizers=["kfac"]
     )
     path = _cli.output(values, "growth.json")
     models = shapes(values.size)

@@ -112,7 +112,6 @@ def main(argv: Sequence[str]) -> None:
         argv,
         __doc__,
         "races optimizers size data_dir text settings output budget threads",
-        threads=1,
     )
     lanes = _line_up(values, _cli.command("race", argv))
     paths = {race: _cli.output(values, f"{race}.json") for race in values.races}

@@ -109,6 +109,7 @@ def main(argv: Sequence[str]) -> None:
         argv,
         __doc__,
         "races optimizers size data_dir text settings budget threads restart",
+        threads=min(_records.cores(), 8),
     )
     path = Path(values.settings)
     if path.exists():

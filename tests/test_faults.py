@@ -208,7 +208,8 @@ def test_a_regression_at_its_optimum_stays_there(level):
 
     params = {"w": jnp.zeros((5, 3)), "b": jnp.zeros(3)}
     _, losses = jax.lax.scan(body, (params, tx.init(params)), length=6000)
-    assert losses[1000:].max() < 1e-3 * losses[0]
+    # Factors made from gradients alone leave a jitter of a few steps' length.
+    assert losses[1000:].max() < (1e-2 if level == 1 else 1e-9) * losses[0]
 
 
 @levels

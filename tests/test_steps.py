@@ -24,7 +24,7 @@ class Regression:
         self.params = {"w": normal(inputs, 3), "b": normal(3)}
         self.losses = toys.losses_at(level)
         self.grads = jax.grad(self.loss_fn)(self.params, self.x)
-        self.d = self.matrix(self.grads)
+        self.d, self.narrowing = self.matrix(self.grads), 3 / inputs
         self.rows = np.hstack([self.x, np.ones((rows, 1))])
         self.a, self.g = self.rows.T @ self.rows / rows, self.mixing @ self.mixing.T
 
@@ -84,21 +84,44 @@ def test_polar():
 
 def test_auto_is_polar_only_for_a_shared_weight():
     r = Regression()
-    assert_same(r.step(damping=0.0), r.step(damping=0.0, step_rule="rms"))
+    want = r.narrowing * r.step(damping=0.0, step_rule="rms")
+    assert_close(r.step(damping=0.0), want, 1e-12)
     r.x, r.y = r.x.reshape(3, 4, -1), r.y.reshape(3, 4, -1)
     assert_same(r.step(), r.step(step_rule="polar"))
 
 
 @pytest.mark.parametrize(
     ("step", "a", "g"),
-    [(0, 0.8, 1.6), (96, 0.8 / 1.96, 1.6 / 1.96), (3200, 0.025, 0.1)],
+    [(0, 0.8, 3.2), (96, 40 / 146, 160 / 146), (3200, 0.025, 0.1)],
 )
 def test_auto_anneals_the_damping_of_an_unshared_weight(step, a, g):
     r = Regression()
     tx = kfac_lite.scale_by_kfac(r.loss_fn, r.x, estimator="exact")
     state = tx.init(r.params)._replace(step=jnp.int32(step))
     got, _ = tx.update(r.grads, state, r.params, batch=r.x)
-    assert_close(r.matrix(got), sized(damped(r.a, a) @ r.d @ damped(r.g, g)), 1e-9)
+    want = r.narrowing * sized(damped(r.a, a) @ r.d @ damped(r.g, g))
+    assert_close(r.matrix(got), want, 1e-9)
+
+
+@pytest.mark.parametrize("level", [2, 3])
+@pytest.mark.parametrize("frozen", [None, "head"])
+def test_auto_shortens_the_step_of_a_hidden_layer_that_narrows(level, frozen):
+    shapes = {"a": (40, 2), "b": (2, 8), "c": (8, 4), "head": (4, 1), "side": (8, 4)}
+    shares = {"a": 1 / 8, "b": 1, "c": 1 / 2, "head": 1, "side": 1}
+    whole = {n: normal(*s, seed=i) / 3 for i, (n, s) in enumerate(shapes.items())}
+    x = normal(9, 40)
+
+    def loss_fn(p, x):
+        h = jnp.tanh(x @ p["a"]) @ p["b"]
+        z = jnp.hstack([jnp.tanh(h @ p["c"]) @ p["head"], h @ p["side"]])
+        return toys.losses_at(level).l2_loss(z).mean()
+
+    own = {n: w for n, w in whole.items() if n != frozen}
+    grads = {n: g for n, g in jax.grad(loss_fn)(whole, x).items() if n in own}
+    tx = kfac_lite.scale_by_kfac(loss_fn, x, example_params=whole)
+    got, _ = tx.update(grads, tx.init(own), own, batch=x, full_params=whole)
+    for name in own:
+        assert_close(np.sqrt(np.mean(got[name] ** 2)), 0.2 * shares[name], 1e-9)
 
 
 @pytest.mark.parametrize("inverse", ["cholesky", "ekfac"])
@@ -134,7 +157,7 @@ def test_ekfac_measures_the_curvature_along_the_eigenvectors():
 
 def test_the_empirical_fisher_inverts_only_the_inputs():
     r = Regression(level=2)
-    assert_close(r.step("auto"), sized(damped(r.a, 0.1) @ r.d), 1e-9)
+    assert_close(r.step("auto"), r.narrowing * sized(damped(r.a, 0.1) @ r.d), 1e-9)
 
 
 def test_tnt_takes_a_symmetric_root_along_each_axis():

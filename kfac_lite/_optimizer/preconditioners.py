@@ -31,8 +31,8 @@ Preconditioner = dict[str, Array]
 _LARGEST_ENTRY = 2e12
 # Each factor's first and last multiple of an annealed damping. These were measured on
 # autoencoders, a classifier and a regression. Orthogonalised steps gain nothing.
-_ANNEALING = {"A": (8, 0.25), "G": (16, 1)}
-_ANNEALING_STEPS = 100
+_ANNEALING = {"A": (8, 0.25), "G": (32, 1)}
+_ANNEALING_STEPS = 50
 
 
 def identity(group: Group, method: Method) -> Preconditioner:

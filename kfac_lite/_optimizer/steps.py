@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from kfac_lite._blocks import kronecker
@@ -19,6 +20,8 @@ from kfac_lite.linalg._common import nonzero
 
 # That of a typical step of Adam's, so that learning rates carry over.
 STEP_RMS = 0.2
+# The least share of that for a layer that narrows.
+_NARROWEST = 1 / 8
 # Preconditioning scales momentum by 1e-7 to 1e24. This keeps its square in float32.
 _HEADROOM = 1e-9
 _ADAM_DECAY = 0.99
@@ -98,7 +101,7 @@ def fixed_size(
         if not group.recipe.orthogonal:
             x = x / kronecker.each(nonzero(sizes[place]), x) * _HEADROOM
         rms = jnp.sqrt(group.mean(jnp.square(x)))
-        scale = kronecker.each(STEP_RMS * shares[place] / rms, x)
+        scale = kronecker.each(_full_sizes(problem, group) * shares[place] / rms, x)
         x = jnp.where(kronecker.each(rms > 0, x), x * scale, 0).astype(x.dtype)
         group.put(x, step, problem.shapes)
     others = [i for alike in _entrywise_by_shape(problem) for i in alike]
@@ -129,6 +132,22 @@ def natural(
     squared_norm = sum(jnp.sum(step[i] * gradient[i]) for i in step)
     scale = jnp.sqrt(norm_constraint / jnp.maximum(squared_norm, norm_constraint))
     return {i: x * scale for i, x in step.items()}
+
+
+def _full_sizes(problem: Problem, group: Group) -> np.ndarray:
+    """Returns the root mean square of each member's step, before it fades.
+
+    A step moves each output by a sum over the inputs, so a hidden layer that narrows
+    is the first to be thrown off by a high rate. An output layer is not held back,
+    because it must grow to the scale of the targets.
+    """
+    shares = np.ones(group.stack, problem.dtype)
+    if problem.method.step_rule == "auto" and not group.recipe.orthogonal:
+        for block, span in group.spans():
+            if problem.layers[block].hidden and block.kernel:
+                _, inputs, outputs = block.kernel.shape
+                shares[span] = np.clip(outputs / inputs, _NARROWEST, 1)
+    return STEP_RMS * shares
 
 
 def _places(problem: Problem) -> Iterator[tuple[Group, slice]]:

@@ -33,8 +33,8 @@ def kfac(
     step_rule: str = "auto",
     norm_constraint: float | None = None,
     ema_decay: float = 0.5,
-    statistics_period: int = 16,
-    inverse_period: int = 32,
+    statistics_period: int = 32,
+    inverse_period: int = 64,
     max_factor_size: int | None = None,
     has_aux: bool = False,
     axis_name: Hashable | None = None,
@@ -71,8 +71,9 @@ def kfac(
         step_rule: "rms" is the rule above. "polar" orthogonalises that step.
             "auto" is "polar" for weights shared between positions and for `tnt`
             blocks, and "rms" for the rest, with more damping at first under a marked
-            loss. "orthogonal" orthogonalises half way, where the momentum is white.
-            "natural" is the textbook step, not rescaled.
+            loss and shorter steps for hidden layers that narrow. "orthogonal"
+            orthogonalises half way, where the momentum is white. "natural" is the
+            textbook step, not rescaled.
         norm_constraint: For "natural": the largest squared Fisher norm of a step,
             before the learning rate multiplies it.
         ema_decay: What the factors' moving averages keep at each gathering.
@@ -154,8 +155,8 @@ def scale_by_kfac(
     step_rule: str = "auto",
     norm_constraint: float | None = None,
     ema_decay: float = 0.5,
-    statistics_period: int = 16,
-    inverse_period: int = 32,
+    statistics_period: int = 32,
+    inverse_period: int = 64,
     max_factor_size: int | None = None,
     has_aux: bool = False,
     axis_name: Hashable | None = None,

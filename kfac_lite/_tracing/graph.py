@@ -68,6 +68,7 @@ class Graph:
         sizes: The number of entries in each parameter.
         penalties: Edges ``(node, parent)`` by which a function of the parameters
             alone joins the loss.
+        linear: The result of every matrix product and convolution.
         hidden_mark: Whether a mark lies inside a call that cannot be opened.
         couplings: The sizes of the axes along which entries meet or are looked up.
     """
@@ -77,6 +78,7 @@ class Graph:
     strays: list[Stray] = dataclasses.field(default_factory=list)
     marks: list[Mark] = dataclasses.field(default_factory=list)
     penalties: set[tuple[Node, Node]] = dataclasses.field(default_factory=set)
+    linear: list[Node] = dataclasses.field(default_factory=list)
     hidden_mark: bool = False
     couplings: list[int] = dataclasses.field(default_factory=list)
 
@@ -194,6 +196,7 @@ class Graph:
 
         found_uses = self._recognise(eqn, nodes, site, result)
         if name in _LINEAR:
+            self.linear.append(result)
             self._start_product(eqn, nodes, found_uses, result)
         elif len(eqn.outvars) == 1:
             _carry_products(eqn, nodes, found_uses, result)

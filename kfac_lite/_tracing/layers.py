@@ -21,6 +21,7 @@ class Layer:
         bias: Where the folded bias lies.
         uses: Empty for a fallback.
         reason: Why it is a fallback.
+        hidden: Whether another product lies between this kernel and the loss.
     """
 
     kind: str
@@ -29,6 +30,7 @@ class Layer:
     bias: Layout | None = None
     uses: tuple[Use, ...] = ()
     reason: str | None = None
+    hidden: bool = False
 
 
 def fallback(leaf: int, shape: Sequence[int], reason: str | None) -> Layer:
@@ -68,6 +70,7 @@ def resolve(
         if use.node in live:
             uses[use.piece.source].append(use)
     reasons = {s.leaf: s.reason for s in reversed(graph.strays) if s.node in live}
+    inner = ancestors(x for node in graph.linear if node in live for x in node.parents)
 
     layers: list[Layer] = []
     for leaf, shape in shapes.items():
@@ -83,10 +86,11 @@ def resolve(
         elif kinds == ["scale_and_shift"]:
             layers.append(Layer(kinds[0], leaf, uses=tuple(uses[leaf])))
         elif layout.tile(list(pooled)):
-            layers += [
-                Layer(kinds[0], leaf, kernel, uses=tuple(group))
-                for kernel, group in pooled.items()
-            ]
+            for kernel, group in pooled.items():
+                hidden = any(use.node in inner for use in group)
+                layers.append(
+                    Layer(kinds[0], leaf, kernel, uses=tuple(group), hidden=hidden)
+                )
         else:
             reason = "is used only in part, or in arrangements that disagree"
             layers.append(fallback(leaf, shape, reason))
