@@ -74,7 +74,7 @@ def build(
 
     def step(params: Any, state: Any, batch: Any, key: jax.Array, phase: int) -> Any:
         init(params)  # It finds the layers here. The unused state is compiled away.
-        params, state, _ = optimizer.step(
+        params, state, *_ = optimizer.step(
             params, state, key, batch=batch, global_step_int=phase
         )
         return params, state

@@ -86,7 +86,9 @@ class Lane:
     def steps_in(self, seconds: float) -> int:
         tuned = self.entry["tuned"]
         probe = max(tuned["steps"] // 20, 10)
-        return math.ceil(seconds / self.runner.step_seconds(probe, **tuned["values"]))
+        # The first steps can be slower, which would cut the run short.
+        pace = self.runner.step_seconds(probe, skip=probe, **tuned["values"])
+        return math.ceil(seconds / pace)
 
     def run(self, seed: int, steps: int) -> None:
         score, seconds = self.runner.run(steps, seed, **self.entry["tuned"]["values"])

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -76,9 +77,7 @@ class Group:
 
     def spans(self) -> Iterator[tuple[Block, slice]]:
         """Yields each block with its place in the stack."""
-        ends = itertools.accumulate(block.stack for block in self.blocks)
-        for block, end in zip(self.blocks, ends):
-            yield block, slice(end - block.stack, end)
+        return end_to_end(self.blocks)
 
     def take(self, leaves: Mapping[int, Array]) -> Array:
         padding = [(0, 0), *((0, p - n) for p, n in zip(self.padded, self.dims))]
@@ -93,6 +92,16 @@ class Group:
     def mean(self, x: Array) -> Array:
         """Averages each member of the stack, leaving the padding out."""
         return x.sum(range(1, x.ndim)) / math.prod(self.dims)
+
+
+_Stacked = TypeVar("_Stacked", Block, Group)
+
+
+def end_to_end(members: Sequence[_Stacked]) -> Iterator[tuple[_Stacked, slice]]:
+    """Yields each member with its place when their stacks are joined."""
+    ends = itertools.accumulate(member.stack for member in members)
+    for member, end in zip(members, ends):
+        yield member, slice(end - member.stack, end)
 
 
 def form(

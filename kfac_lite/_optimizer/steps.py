@@ -1,9 +1,8 @@
 """The step rules: from momentum and preconditioners to a step of the right size."""
 
 import collections
-import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jax import Array
 
 from kfac_lite._blocks import kronecker
 from kfac_lite._optimizer import preconditioners
-from kfac_lite._optimizer.groups import Group
+from kfac_lite._optimizer.groups import Group, end_to_end
 from kfac_lite._optimizer.preconditioners import Preconditioner
 from kfac_lite._optimizer.problem import Leaves, Problem
 from kfac_lite._optimizer.state import UsualSizes
@@ -94,7 +93,7 @@ def fixed_size(
 ) -> Leaves:
     """Returns the step of the rules that fix its size."""
     step: Leaves = {}
-    for group, place in _places(problem):
+    for group, place in end_to_end(problem.groups):
         x = preconditioners.apply(
             group, problem.method, found[group.name], group.take(momentum), damping
         )
@@ -121,7 +120,7 @@ def natural(
 ) -> Leaves:
     """Returns the damped inverse of the curvature times `gradient`."""
     step: Leaves = {}
-    for group, place in _places(problem):
+    for group, place in end_to_end(problem.groups):
         x = group.take(gradient)
         if shares is not None:
             x *= kronecker.each(shares[place], x).astype(x.dtype)
@@ -148,13 +147,6 @@ def _full_sizes(problem: Problem, group: Group) -> np.ndarray:
                 _, inputs, outputs = block.kernel.shape
                 shares[span] = np.clip(outputs / inputs, _NARROWEST, 1)
     return STEP_RMS * shares
-
-
-def _places(problem: Problem) -> Iterator[tuple[Group, slice]]:
-    """Yields each group with its place among the `sizes`."""
-    ends = itertools.accumulate(group.stack for group in problem.groups)
-    for group, end in zip(problem.groups, ends):
-        yield group, slice(end - group.stack, end)
 
 
 def _entrywise_by_shape(problem: Problem) -> list[list[int]]:
