@@ -59,7 +59,8 @@ LEGEND = (
     "median over seeds that tuning did not use, without compiling or evaluating. "
     "`> N` missed the target in N seconds, and shows its best score. `≤ N` met it, but "
     "tuning had not found its shortest schedule. MiB is the compiler's count for one "
-    "step, without the data set. `kfac` is the defaults with only the learning rate "
+    "step, without the data set. Programs in one process share tuned kernels, so later "
+    "ones compile faster. `kfac` is the defaults with only the learning rate "
     "tuned, `kfac_best` has chosen options, `kfac_unmarked` takes Optax's loss and "
     "`kfac_swap` takes none."
 )

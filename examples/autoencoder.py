@@ -25,7 +25,7 @@ def get_config() -> ConfigDict:
     return _cli.config(
         widths=(256, 128, 64, 30),
         batch_size=256,
-        learning_rate={"kfac": 1e-2, "adam": 3e-3, "sgd": 3e-3},
+        learning_rate={"kfac": 2e-2, "adam": 3e-3, "sgd": 3e-3},
     )
 
 

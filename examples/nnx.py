@@ -63,7 +63,7 @@ def evaluate(params: Any, data: Any) -> dict[str, jax.Array]:
 
 
 def main(argv: Sequence[str]) -> _experiment.Results:
-    rates = {"kfac": 1e-2, "adam": 1e-2, "sgd": 5e-2}
+    rates = {"kfac": 3e-2, "adam": 1e-2, "sgd": 5e-2}
     config = _cli.config(batch_size=128, learning_rate=rates)
     options = _cli.parse(argv, __doc__, _mnist_flags.define(), config, steps=300)
     task = Task(

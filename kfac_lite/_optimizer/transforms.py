@@ -48,11 +48,12 @@ def kfac(
 
     .. math:: (A + \lambda \bar a I)^{-1} \, M \, (G + \lambda \bar g I)^{-1},
 
-    rescaled to a root mean square of 0.2 times the learning rate. A non-finite
-    gradient gives a zero update, and is counted in `diagnostics`.
+    rescaled to a root mean square of 0.2 times the learning rate, or less: see
+    `step_rule`. A non-finite gradient gives a zero update, and is counted in
+    `diagnostics`.
 
     Args:
-        learning_rate: A number or a schedule. Start from 1 to 3 times Adam's.
+        learning_rate: A number or a schedule. Start from 5 times Adam's.
         loss_fn: ``loss_fn(params, batch)``, returning a scalar. With it, `update`
             needs ``params`` and ``batch=``. Without it, factors are made from the
             gradients alone (`tnt` blocks), which is not K-FAC.
