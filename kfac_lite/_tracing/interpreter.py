@@ -106,7 +106,7 @@ class _Runner:
         self, eqn: JaxprEqn, values: list[Any], site: Site, feed: _Feed
     ) -> _Result:
         if not feed:
-            return _bind(eqn, values), {}
+            return self._plain(eqn, values), {}
         name, (role, first) = eqn.primitive.name, next(iter(feed))
         if role == "probe" and self.marks[first].site == site:
             z = jnp.moveaxis(values[0], self.marks[first].class_axis, -1)
@@ -128,11 +128,16 @@ class _Runner:
             )
         return call(values, feed)
 
+    def _plain(self, eqn: JaxprEqn, values: list[Any]) -> list[Any]:
+        # Only a pass that measures runs in a branch.
+        if self.uses and eqn.primitive.name == "conv_general_dilated":
+            output = convolution.respelled(eqn, *values)
+            if output is not None:
+                return [output]
+        return _bind(eqn, values)
+
     def _layer(self, eqn: JaxprEqn, values: list[Any], feed: _Feed) -> Array:
-        if convolution.pays(eqn, *values[:2]):
-            output = convolution.as_product(eqn, *values)
-        else:
-            (output,) = _bind(eqn, values)
+        (output,) = self._plain(eqn, values)
         operands = list(values)
         for (_, i), (sums, context) in feed.items():
             use, tap = self.uses[i], _tap(self.measures[i])
