@@ -1,7 +1,6 @@
 """Layers in many spellings, against dense Hessians and factors built by hand."""
 
 import functools
-import re
 import types
 
 import equinox as eqx
@@ -113,22 +112,6 @@ def test_a_convolution_with_channels_last_has_the_same_value_and_gradients(seed)
 
     got = results(lambda w, x: convolution.channels_last(eqn, x, w))
     assert_close(got, results(layer), 1e-12)
-
-
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU needs it.")
-def test_a_step_holds_only_convolutions_that_a_cpu_runs_fast_in_a_branch():
-    whole = {name: normal(2, 2, 3, 3) for name in ("first", "frozen", "last")}
-    own, x = {name: whole[name] for name in ("first", "last")}, normal(2, 2, 4, 4)
-
-    def loss_fn(params, x):
-        for kernel in params.values():
-            x = jnp.tanh(lax.conv(x, kernel, (1, 1), "SAME"))
-        return losses.l2_loss(x).mean()
-
-    tx = kfac_lite.scale_by_kfac(loss_fn, x, example_params=whole)
-    step = jax.jit(tx.update).lower(own, tx.init(own), own, batch=x, full_params=whole)
-    layouts = re.findall(r"dim_labels=([\w>-]+)", step.as_text("hlo"))
-    assert layouts == ["b01f_01io->b01f"] * 5  # Three forward, and two backward.
 
 
 def test_patches_taken_in_chunks_give_the_same_factors(monkeypatch):

@@ -159,7 +159,7 @@ def _each(function: Callable[..., Any], *stacks: Array) -> Any:
     stacks = tuple(jnp.broadcast_to(x, shape + x.shape[-2:]) for x in stacks)
     count = math.prod(shape)
     if count <= 1:
-        return function(*stacks)
+        return function(*map(_by_rows, stacks))
 
     def in_turn(*stacks: Array) -> Any:
         flat = [x.reshape(count, *x.shape[-2:]) for x in stacks]
@@ -167,3 +167,15 @@ def _each(function: Callable[..., Any], *stacks: Array) -> Any:
         return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), results)
 
     return jax.lax.platform_dependent(*stacks, cpu=in_turn, default=function)
+
+
+def _by_rows(x: Array) -> Array:
+    """Stops LAPACK's column-major layout from spreading to the caller's arrays.
+
+    A factor would otherwise be transposed twice by every step that does not invert it.
+    """
+    return jax.lax.platform_dependent(
+        x,
+        cpu=lambda x: jax.lax.optimization_barrier(x.ravel()).reshape(x.shape),
+        default=lambda x: x,
+    )
