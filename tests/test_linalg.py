@@ -74,6 +74,15 @@ def test_inverse_and_solve(seed, method):
         close(solve(matrices, b, damping), np.linalg.solve(damped, b))
 
 
+def test_the_inverse_as_an_accelerator_computes_it(monkeypatch):
+    monkeypatch.setattr(
+        jax.lax, "platform_dependent", lambda *args, default, **_: default(*args)
+    )
+    matrices, damping, damped = damped_stack(0)
+    close(linalg.inverse(matrices, damping), np.linalg.inv(damped))
+    close(linalg.inverse(matrices[0], damping[0]), np.linalg.inv(damped[0]))
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_powers_and_roots(seed):
     matrices, damping, damped = damped_stack(seed)

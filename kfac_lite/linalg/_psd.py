@@ -1,5 +1,6 @@
 """Damped inverses, roots and powers of positive semi-definite matrices."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -101,8 +102,21 @@ def inverse(
     choose("method", method, ("cholesky", "eigh"))
     if method == "eigh":
         return power(matrix, -1, damping)
-    root = inverse_cholesky(matrix, damping)
-    return matmul(root.mT, root)
+
+    def by_solving(damped: Array) -> Array:
+        identity = add_diagonal(jnp.zeros_like(damped), 1)
+        return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(damped), True), identity)
+
+    def by_product(damped: Array) -> Array:
+        root = inverse_cholesky(damped)
+        return matmul(root.mT, root)
+
+    # A second triangular solve is half a product's arithmetic, but it is serial.
+    return jax.lax.platform_dependent(
+        add_diagonal(square(matrix), damping),
+        cpu=functools.partial(_each, by_solving),
+        default=by_product,
+    )
 
 
 def solve(
