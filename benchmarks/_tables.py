@@ -178,6 +178,9 @@ def _verdict(name: str, standings: dict[str, Standing], rows: Record) -> str:
         return (
             f"`{name}` leads, but against {', '.join(unsettled)} that is not settled."
         )
+    # A lead of under 3% is within the difference between two timings of one run.
+    if level := [f"`{n}`" for n, t in peers.items() if t.seconds < 1.03 * own.seconds]:
+        return f"**`{name}` ties** with {', '.join(level)}."
     return f"**`{name}` wins.**"
 
 

@@ -127,6 +127,7 @@ def test_median_and_range_count_a_miss_as_slowest(seeds, expected):
     [
         ((1, 2.0), (1, 3.0), "`kfac` wins"),
         ((1, 2.0), (2, 20.0), "`kfac` wins"),
+        ((1, 2.0), (1, 2.02), "`kfac` ties** with `adam`"),
         ((1, 2.0), (1, 1.9), "`kfac` loses** to `adam`"),
         ((2, 2.0), (1, 9.0), "`kfac` loses"),
         ((1, 2.0), (2, 1.0), "not settled"),
