@@ -11,6 +11,7 @@ from jax import Array
 
 from kfac_lite import accumulators
 from kfac_lite._blocks.dense import Dense
+from kfac_lite._tracing import convolution
 from kfac_lite._tracing.jaxprs import shape_of
 from kfac_lite._tracing.records import Use
 
@@ -27,14 +28,13 @@ class Conv(Dense):
     ) -> Any:
         params = use.eqn.params
         image_spec, kernel_spec, output_spec = params["dimension_numbers"]
-        x = other.transpose(image_spec[0], *image_spec[2:], image_spec[1])
-        g = g.transpose(output_spec[0], *output_spec[2:], output_spec[1])
+        x = other.transpose(convolution.image_order(image_spec))
+        g = g.transpose(convolution.image_order(output_spec))
         window = [shape_of(use.eqn.invars[1])[i] for i in kernel_spec[2:]]
         if not window:
             return function(_by_group(x, use.groups, 0), _by_group(g, use.groups, 0))
 
-        edges = [(*p, d - 1) for p, d in zip(params["padding"], params["lhs_dilation"])]
-        x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+        x = convolution.padded(use.eqn, x)
         # For each spatial axis, where each position's window reads.
         reads = [
             stride * np.arange(positions)[:, None] + dilation * np.arange(size)

@@ -43,12 +43,12 @@ def channels_last(eqn: JaxprEqn, x: Array, kernel: Array) -> Array:
         order = [kernel_spec["OI".index(axis)] for axis in features]
         image = f"N{spatial}C"
         y = jax.lax.conv_general_dilated(
-            x.transpose(_channels_last(image_spec)),
+            x.transpose(image_order(image_spec)),
             kernel.transpose(*kernel_spec[2:], *order),
             dimension_numbers=(image, spatial + features, image),
             **params,
         )
-        return y.transpose(np.argsort(_channels_last(output_spec)).tolist())
+        return y.transpose(np.argsort(image_order(output_spec)).tolist())
 
     def linearise(primals: Any, tangents: Any) -> tuple[Array, Array]:
         (x, kernel), (dx, dkernel) = primals, tangents
@@ -70,10 +70,9 @@ def as_product(eqn: JaxprEqn, x: Array, kernel: Array) -> Array:
     """
     params = eqn.params
     image_spec, kernel_spec, output_spec = params["dimension_numbers"]
-    x = x.transpose(_channels_last(image_spec))
+    x = x.transpose(image_order(image_spec))
     kernel = kernel.transpose(*kernel_spec[2:], kernel_spec[1], kernel_spec[0])
-    edges = [(*p, d - 1) for p, d in zip(params["padding"], params["lhs_dilation"])]
-    x = jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    x = padded(eqn, x)
 
     positions = np.take(shape_of(eqn.outvars[0]), output_spec[2:])
     strides = np.array(params["window_strides"], int)
@@ -92,7 +91,19 @@ def as_product(eqn: JaxprEqn, x: Array, kernel: Array) -> Array:
         precision=params["precision"],
         preferred_element_type=params["preferred_element_type"],
     )
-    return y.transpose(np.argsort(_channels_last(output_spec)).tolist())
+    return y.transpose(np.argsort(image_order(output_spec)).tolist())
+
+
+def image_order(spec: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns an input's or output's axes as ``(batch, *spatial, channel)``."""
+    return spec[0], *spec[2:], spec[1]
+
+
+def padded(eqn: JaxprEqn, x: Array) -> Array:
+    """Pads and dilates an input that is in `image_order`, as the convolution does."""
+    params = eqn.params
+    edges = [(*p, d - 1) for p, d in zip(params["padding"], params["lhs_dilation"])]
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
 
 
 def _is_small(eqn: JaxprEqn, kernel: Array) -> bool:
@@ -103,7 +114,3 @@ def _is_small(eqn: JaxprEqn, kernel: Array) -> bool:
         and math.prod(window) <= _LARGEST_WINDOW
         and 0 < outputs * kernel.size <= _MOST_PATCH_ENTRIES * out**2
     )
-
-
-def _channels_last(spec: tuple[int, ...]) -> tuple[int, ...]:
-    return spec[0], *spec[2:], spec[1]
