@@ -1,6 +1,5 @@
 """Damped inverses, roots and powers of positive semi-definite matrices."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -103,19 +102,22 @@ def inverse(
     if method == "eigh":
         return power(matrix, -1, damping)
 
-    def by_solving(damped: Array) -> Array:
-        identity = add_diagonal(jnp.zeros_like(damped), 1)
-        return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(damped), True), identity)
+    def by_solving(matrix: Array) -> Array:
+        # `solve` is slower here: it stores the Cholesky factors between two passes.
+        def one(damped: Array) -> Array:
+            lower = jnp.linalg.cholesky(damped)
+            identity = add_diagonal(jnp.zeros_like(lower), 1)
+            return jax.scipy.linalg.cho_solve((lower, True), identity)
 
-    def by_product(damped: Array) -> Array:
-        root = inverse_cholesky(damped)
+        return _each(one, add_diagonal(matrix, damping))
+
+    def by_product(matrix: Array) -> Array:
+        root = inverse_cholesky(matrix, damping)
         return matmul(root.mT, root)
 
     # A second triangular solve is half a product's arithmetic, but it is serial.
     return jax.lax.platform_dependent(
-        add_diagonal(square(matrix), damping),
-        cpu=functools.partial(_each, by_solving),
-        default=by_product,
+        square(matrix), cpu=by_solving, default=by_product
     )
 
 
