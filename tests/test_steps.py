@@ -56,6 +56,7 @@ def sized(x):
     ("inverse", "inputs", "tolerance"),
     [
         ("auto", 5, 1e-9),
+        ("cholesky", 29, 1e-9),
         ("cholesky", 66, 1e-9),
         ("eigh", 66, 1e-9),
         ("ekfac", 5, 1e-9),  # G is the same for each row, so nothing needs correcting.

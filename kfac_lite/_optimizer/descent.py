@@ -110,6 +110,9 @@ def update(
         functools.partial(rule, problem), momentum, *arguments, like=like
     )
 
+    # XLA merges GPU kernels that read the same array, unless it is a scalar. With the
+    # flag in a pair, the kernel that moves a parameter also stores its momentum.
+    ok = jax.lax.optimization_barrier(jnp.stack([ok, ok]))[0]
     average, roots, usual, damping = optax.tree.where(
         ok,
         (average, roots, usual, damping),

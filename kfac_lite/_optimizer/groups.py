@@ -15,10 +15,6 @@ from kfac_lite._optimizer.options import Method
 from kfac_lite._tracing.layers import Layer
 from kfac_lite.linalg._common import join
 
-# Accelerators multiply matrices several times faster when their sides are aligned.
-_ALIGNMENT = 8
-_SMALLEST_ALIGNED = 64
-
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
@@ -63,11 +59,7 @@ class Group:
 
     @property
     def padded(self) -> tuple[int, ...]:
-        if self.recipe.corrected:
-            return self.dims
-        return tuple(
-            n + -n % _ALIGNMENT if n >= _SMALLEST_ALIGNED else n for n in self.dims
-        )
+        return self.dims if self.recipe.corrected else tuple(map(_aligned, self.dims))
 
     @property
     def kept(self) -> list[tuple[Factor, float, int]]:
@@ -89,10 +81,6 @@ class Group:
         for block, span in self.spans():
             block.put(x[span, *map(slice, self.dims)], leaves, shapes)
 
-    def mean(self, x: Array) -> Array:
-        """Averages each member of the stack, leaving the padding out."""
-        return x.sum(range(1, x.ndim)) / math.prod(self.dims)
-
 
 _Stacked = TypeVar("_Stacked", Block, Group)
 
@@ -104,6 +92,21 @@ def end_to_end(members: Sequence[_Stacked]) -> Iterator[tuple[_Stacked, slice]]:
         yield member, slice(end - member.stack, end)
 
 
+def means(groups: Sequence[Group], stacks: Sequence[Array]) -> Array:
+    """Averages each member of each group's stack, leaving the padding out.
+
+    A GPU sums a matrix in two kernels. Here all groups share the second.
+    """
+    if not groups:
+        return jnp.zeros(0)
+    rows = [
+        x.sum(range(2, x.ndim)) / math.prod(group.dims)
+        for group, x in zip(groups, stacks)
+    ]
+    longest = max(x.shape[1] for x in rows)
+    return join([jnp.pad(x, [(0, 0), (0, longest - x.shape[1])]) for x in rows]).sum(1)
+
+
 def form(
     layers: Mapping[Block, Layer], method: Method, estimator: str
 ) -> tuple[Group, ...]:
@@ -113,6 +116,17 @@ def form(
         if recipe := _recipe(block, layer, method, estimator):
             alike[recipe, block.factors, block.dtype].append(block)
     return tuple(Group(tuple(blocks), key[0]) for key, blocks in alike.items())
+
+
+def _aligned(size: int) -> int:
+    """Returns the size that a side is padded to, in the stored state too.
+
+    Accelerators multiply matrices several times faster at multiples of 8, and a little
+    faster again at multiples of 32, which is worth a little more padding.
+    """
+    if -size % 32 <= size // 15:
+        return size + -size % 32
+    return size + -size % 8 if size >= 64 else size
 
 
 def _recipe(

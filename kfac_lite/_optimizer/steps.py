@@ -11,7 +11,7 @@ from jax import Array
 
 from kfac_lite._blocks import kronecker
 from kfac_lite._optimizer import preconditioners
-from kfac_lite._optimizer.groups import Group, end_to_end
+from kfac_lite._optimizer.groups import Group, end_to_end, means
 from kfac_lite._optimizer.preconditioners import Preconditioner
 from kfac_lite._optimizer.problem import Leaves, Problem
 from kfac_lite._optimizer.state import UsualSizes
@@ -36,7 +36,8 @@ def count_sizes(problem: Problem) -> int:
 
 def sizes(problem: Problem, momentum: Leaves) -> Array:
     """Returns the mean magnitude in each member of each group, then in other leaves."""
-    found = [group.mean(jnp.abs(group.take(momentum))) for group in problem.groups]
+    stacks = [jnp.abs(group.take(momentum)) for group in problem.groups]
+    found = [means(problem.groups, stacks)]
     found += [
         jnp.abs(jnp.stack([momentum[i] for i in alike])).reshape(len(alike), -1).mean(1)
         for alike in _entrywise_by_shape(problem)
@@ -92,14 +93,18 @@ def fixed_size(
     damping: Array,
 ) -> Leaves:
     """Returns the step of the rules that fix its size."""
-    step: Leaves = {}
+    directions = []
     for group, place in end_to_end(problem.groups):
         x = preconditioners.apply(
             group, problem.method, found[group.name], group.take(momentum), damping
         )
         if not group.recipe.orthogonal:
             x = x / kronecker.each(nonzero(sizes[place]), x) * _HEADROOM
-        rms = jnp.sqrt(group.mean(jnp.square(x)))
+        directions.append(x)
+    squares = means(problem.groups, [jnp.square(x) for x in directions])
+    step: Leaves = {}
+    for (group, place), x in zip(end_to_end(problem.groups), directions):
+        rms = jnp.sqrt(squares[place])
         scale = kronecker.each(_full_sizes(problem, group) * shares[place] / rms, x)
         x = jnp.where(kronecker.each(rms > 0, x), x * scale, 0).astype(x.dtype)
         group.put(x, step, problem.shapes)
