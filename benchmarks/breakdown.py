@@ -23,6 +23,8 @@ _PERIODS = ("statistics_period", "inverse_period")
 _NEVER = 2**30
 # Small, so that no run diverges: a step with a non-finite gradient skips its work.
 _RATE = 1e-4
+# A stretch of steps ends in a wait for the device, so compared ones are equally long.
+_SHORT = 20
 
 
 def main(argv: Sequence[str]) -> None:
@@ -58,8 +60,9 @@ def main(argv: Sequence[str]) -> None:
     for (race, name), (runner, periods) in subjects.items():
         if errors.keys() & {runner, *references[race].values()}:
             continue
+        lengths = {"gradient": _SHORT, "adam": _cycle(periods)}
         seconds = {
-            part: reference.step_seconds(20, 5, 3, _RATE)
+            part: reference.step_seconds(lengths[part], 5, 3, _RATE)
             for part, reference in references[race].items()
         }
         seconds |= split(runner, periods, seconds["gradient"])
@@ -81,14 +84,21 @@ def split(runner: Runner, periods: dict[str, int], gradient: float) -> dict[str,
 
     # Whatever the periods, the first steps refresh often. By the 129th that is so rare
     # that the median leaves it out, and a period holds from four times its length.
-    neither, statistics = timed(_NEVER, _NEVER, 20, 129), timed(1, _NEVER, 10, 129)
+    neither = timed(_NEVER, _NEVER, _SHORT, 129)
+    statistics = timed(1, _NEVER, _SHORT, 129)
     own = periods["statistics_period"], periods["inverse_period"]
     return {
         "preconditioning": neither - gradient,
         "statistics": statistics - neither,
-        "inverses": timed(1, 1, 10, 2) - statistics,
-        "step": timed(*own, max(own) * math.ceil(20 / max(own)), 4 * max(own)),
+        "inverses": timed(1, 1, _SHORT, 2) - statistics,
+        "step": timed(*own, _cycle(periods), 4 * max(own)),
     }
+
+
+def _cycle(periods: dict[str, int]) -> int:
+    """The steps of a stretch that holds the longer period a whole number of times."""
+    longest = max(periods.values())
+    return longest * math.ceil(_SHORT / longest)
 
 
 def _subject(workload: Workload, name: str, options: Any) -> tuple[Runner, Any]:
