@@ -17,14 +17,6 @@ import kfac_lite
 
 PARAMS, BATCH = toys.make_params(), toys.make_batch()
 STORED = Path(__file__).parent / "state_format_1"
-OPTIMIZERS = {
-    "swap": lambda: toys.optimizer(1),
-    "unmarked": lambda: toys.optimizer(2),
-    "marked": lambda: toys.optimizer(3),
-    "ekfac": lambda: toys.optimizer(3, inverse="ekfac"),
-    "natural": lambda: toys.optimizer(3, step_rule="natural"),
-    "adaptive": lambda: kfac_lite.adaptive_kfac(toys.loss_at(3), BATCH),
-}
 
 
 def entropy(level, logits, batch):
@@ -104,9 +96,9 @@ def test_equinox(level):
     assert loss_fn(params, BATCH) < 0.9 * loss_fn(start, BATCH)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", toys.STORED_KINDS)
 def test_a_restored_run_continues_bit_for_bit(name, tmp_path):
-    tx = OPTIMIZERS[name]()
+    tx = toys.stored_kind(name)
     step = jax.jit(toys.make_step(tx))
 
     def run(carry, steps):

@@ -14,8 +14,6 @@ import pytest
 import toys
 from flax import serialization, traverse_util
 
-import kfac_lite
-
 STORED = Path(__file__).parent / "state_format_1" / "layouts.json"
 BATCH = jnp.zeros((4, 6), jnp.int32)
 
@@ -37,24 +35,14 @@ def loss_at(level):
     return lambda params, x: entropy(Model().apply(params, x), x[:, 0]).mean()
 
 
-OPTIMIZERS = {
-    "swap": lambda: kfac_lite.kfac(1.0),
-    "unmarked": lambda: kfac_lite.kfac(1.0, loss_at(2), BATCH),
-    "marked": lambda: kfac_lite.kfac(1.0, loss_at(3), BATCH),
-    "ekfac": lambda: kfac_lite.kfac(1.0, loss_at(3), BATCH, inverse="ekfac"),
-    "natural": lambda: kfac_lite.kfac(1.0, loss_at(3), BATCH, step_rule="natural"),
-    "adaptive": lambda: kfac_lite.adaptive_kfac(loss_at(3), BATCH),
-}
-
-
 def layout(name):
     """Returns the type and shape of each array in the state, by its stored path."""
     params = jax.eval_shape(Model().init, jax.random.key(0), BATCH)
-    state = jax.eval_shape(OPTIMIZERS[name]().init, params)
+    state = jax.eval_shape(toys.stored_kind(name, loss_at, BATCH).init, params)
     arrays = traverse_util.flatten_dict(serialization.to_state_dict(state), sep=" ")
     return {path: f"{x.dtype}{list(x.shape)}" for path, x in arrays.items()}
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", toys.STORED_KINDS)
 def test_the_layout_is_that_of_format_1(name):
     assert layout(name) == json.loads(STORED.read_text())[name]

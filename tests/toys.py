@@ -11,6 +11,15 @@ import kfac_lite
 
 # 1 has no loss, 2 an unmarked one and 3 a marked one.
 levels = pytest.mark.parametrize("level", [1, 2, 3])
+# The level and the options of each optimizer whose state is in `state_format_1`.
+STORED_KINDS = {
+    "swap": (1, {}),
+    "unmarked": (2, {}),
+    "marked": (3, {}),
+    "ekfac": (3, {"inverse": "ekfac"}),
+    "natural": (3, {"step_rule": "natural"}),
+    "adaptive": (3, {}),
+}
 
 
 def normal(*shape, seed=0, dtype=None):
@@ -63,6 +72,14 @@ def model_arguments(level, loss_fn=None, batch=None):
 
 def optimizer(level, learning_rate=3e-2, **options):
     return kfac_lite.kfac(learning_rate, **model_arguments(level), **options)
+
+
+def stored_kind(name, loss_at=loss_at, batch=None):
+    level, options = STORED_KINDS[name]
+    arguments = model_arguments(level, loss_at(level), batch) | options
+    if name == "adaptive":
+        return kfac_lite.adaptive_kfac(**arguments)
+    return kfac_lite.kfac(3e-2, **arguments)
 
 
 def make_step(tx, loss_fn=loss, full=False):
