@@ -50,12 +50,7 @@ def gradient(params, batch):
 @functools.cache
 def compiled(name):
     """Returns `init`, `update`, and a function that trains, each compiled once."""
-    level, options = VARIANTS[name]
-    arguments = toys.model_arguments(level, loss_at(level), batch_with())
-    if options is None:
-        tx = kfac_lite.adaptive_kfac(**arguments)
-    else:
-        tx = kfac_lite.kfac(3e-2, **arguments, **options)
+    tx = toys.variant(*VARIANTS[name], loss_at, batch_with())
     update, grad = jax.jit(tx.update), jax.jit(gradient)
 
     def train(steps, batch, params=PARAMS, state=None):

@@ -98,7 +98,7 @@ def test_equinox(level):
 
 @pytest.mark.parametrize("name", toys.STORED_KINDS)
 def test_a_restored_run_continues_bit_for_bit(name, tmp_path):
-    tx = toys.stored_kind(name)
+    tx = toys.variant(*toys.STORED_KINDS[name])
     step = jax.jit(toys.make_step(tx))
 
     def run(carry, steps):

@@ -38,7 +38,8 @@ def loss_at(level):
 def layout(name):
     """Returns the type and shape of each array in the state, by its stored path."""
     params = jax.eval_shape(Model().init, jax.random.key(0), BATCH)
-    state = jax.eval_shape(toys.stored_kind(name, loss_at, BATCH).init, params)
+    tx = toys.variant(*toys.STORED_KINDS[name], loss_at, BATCH)
+    state = jax.eval_shape(tx.init, params)
     arrays = traverse_util.flatten_dict(serialization.to_state_dict(state), sep=" ")
     return {path: f"{x.dtype}{list(x.shape)}" for path, x in arrays.items()}
 

@@ -18,7 +18,7 @@ STORED_KINDS = {
     "marked": (3, {}),
     "ekfac": (3, {"inverse": "ekfac"}),
     "natural": (3, {"step_rule": "natural"}),
-    "adaptive": (3, {}),
+    "adaptive": (3, None),
 }
 
 
@@ -74,12 +74,12 @@ def optimizer(level, learning_rate=3e-2, **options):
     return kfac_lite.kfac(learning_rate, **model_arguments(level), **options)
 
 
-def stored_kind(name, loss_at=loss_at, batch=None):
-    level, options = STORED_KINDS[name]
-    arguments = model_arguments(level, loss_at(level), batch) | options
-    if name == "adaptive":
+def variant(level, options, loss_at=loss_at, batch=None):
+    """Returns `kfac` with these options, or `adaptive_kfac` if they are None."""
+    arguments = model_arguments(level, loss_at(level), batch)
+    if options is None:
         return kfac_lite.adaptive_kfac(**arguments)
-    return kfac_lite.kfac(3e-2, **arguments)
+    return kfac_lite.kfac(3e-2, **arguments, **options)
 
 
 def make_step(tx, loss_fn=loss, full=False):
