@@ -19,6 +19,11 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
         [],
         "The optimizers, with commas. By default all that are set up and installed.",
     ),
+    "step_rules": (
+        flags.DEFINE_list,
+        [],
+        "Values of step_rule to time, with commas. By default each optimizer's own.",
+    ),
     "size": (flags.DEFINE_string, None, "full or small. By default small on a CPU."),
     "data_dir": (flags.DEFINE_string, None, "MNIST's IDX files. By default a subset."),
     "text": (flags.DEFINE_string, None, "Tiny Shakespeare. By default its beginning."),

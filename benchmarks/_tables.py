@@ -72,14 +72,16 @@ def breakdown(record: Record) -> str:
         [
             f"`{row['race']}`",
             f"`{row['optimizer']}`",
+            f"`{row['step_rule']}`",
             *(figure(1000 * row[f"{part}_seconds"]) for part in parts),
             f"{row['statistics_period']}, {row['inverse_period']}",
             f"{row['step_seconds'] / row['adam_seconds']:.2f}",
         ]
         for row in record["rows"]
     ]
-    head = ["race", "optimizer", "gradient", "preconditioning", "statistics, once"]
-    head += ["inverses, once", "mean step", "Adam's step", "periods", "× Adam"]
+    head = ["race", "optimizer", "rule", "gradient", "preconditioning"]
+    head += ["statistics, once", "inverses, once", "mean step", "Adam's step"]
+    head += ["periods", "× Adam"]
     return _section(
         f"The parts of a step, {record['size']} size",
         "In milliseconds. The gradient is a step of plain SGD, and preconditioning is "
@@ -217,8 +219,10 @@ def _provenance(record: Record) -> str:
     if machine["xla_flags"]:
         text += f" `XLA_FLAGS={machine['xla_flags']}`."
     if "threads" in record:
-        text += f" Programs were compiled in one process, {record['threads']} at a time"
-        text += ", with a compilation cache." if machine["compilation_cache"] else "."
+        at_once = record["threads"]
+        text += f" Programs were compiled in one process, {at_once} at a time."
+    if machine["compilation_cache"]:
+        text += " JAX's compilation cache was on."
     return text
 
 

@@ -1,9 +1,9 @@
 """Splits a step into gradient, statistics, inverses and preconditioning.
 
-    python -m benchmarks.breakdown --races=gpt --optimizers=kfac,kfac_best
+    python -m benchmarks.breakdown --races=gpt --step_rules=auto,rms
 
 One compiled step is timed with neither refresh, with statistics on every step, with
-inverses as well, and on its own periods. Options come from the tuned settings.
+inverses as well, and on its own periods. Other options come from the tuned settings.
 """
 
 import inspect
@@ -23,15 +23,15 @@ _PERIODS = ("statistics_period", "inverse_period")
 _NEVER = 2**30
 # Small, so that no run diverges: a step with a non-finite gradient skips its work.
 _RATE = 1e-4
-# A stretch of steps ends in a wait for the device, so compared ones are equally long.
-_SHORT = 20
+# A stretch of steps ends in a wait for the device, which must be a small part of it.
+_LEAST_STEPS, _LEAST_SECONDS = 16, 0.1
 
 
 def main(argv: Sequence[str]) -> None:
     values = _cli.parse(
         argv,
         __doc__,
-        "races optimizers size data_dir text settings output threads",
+        "races optimizers step_rules size data_dir text settings output threads",
         optimizers=["kfac"],
     )
     if not values.optimizers or not set(values.optimizers) <= set(_SPLITTABLE):
@@ -39,15 +39,22 @@ def main(argv: Sequence[str]) -> None:
             f"--optimizers cannot be {','.join(values.optimizers)!r}: only "
             f"{', '.join(_SPLITTABLE)} have these parts. Adam is always timed."
         )
+    for rule in values.step_rules:
+        try:
+            kfac_lite.kfac(_RATE, lambda params, batch: 0.0, (), step_rule=rule)
+        except ValueError as error:
+            raise UserError(f"Mend --step_rules: {error}") from error
     path = _cli.output(values, "breakdown.json")
     settings = _settings.read(Path(values.settings), values.races)
     references, subjects = {}, {}
     for race, workload in _cli.workloads(values).items():
         plain = Runner(workload, "sgd", {"momentum": None, "nesterov": False})
-        references[race] = {"gradient": plain, "adam": Runner(workload, "adam")}
+        references[race] = {"plain": plain, "adam": Runner(workload, "adam")}
         for name in _settings.chosen(settings[race], race, values.optimizers):
             options = settings[race]["optimizers"][name]["options"]
-            subjects[race, name] = _subject(workload, name, options)
+            for rule in values.step_rules or [options.get("step_rule", "auto")]:
+                ruled = options | {"step_rule": rule}
+                subjects[race, name, rule] = _subject(workload, name, ruled)
     runners = [runner for pair in references.values() for runner in pair.values()]
     runners += [runner for runner, _ in subjects.values()]
     errors = _cli.compile_all(runners, values.threads, score=False)
@@ -57,48 +64,48 @@ def main(argv: Sequence[str]) -> None:
         "machine": _records.machine(),
         "rows": [],
     }
-    for (race, name), (runner, periods) in subjects.items():
+    for (race, name, rule), (runner, periods) in subjects.items():
         if errors.keys() & {runner, *references[race].values()}:
             continue
-        lengths = {"gradient": _SHORT, "adam": _cycle(periods)}
-        seconds = {
-            part: reference.step_seconds(lengths[part], 5, 3, _RATE)
-            for part, reference in references[race].items()
-        }
-        seconds |= split(runner, periods, seconds["gradient"])
-        parts = {f"{part}_seconds": _records.number(x) for part, x in seconds.items()}
-        record["rows"].append({"race": race, "optimizer": name, **periods, **parts})
+        seconds = split(runner, periods, **references[race])
+        record["rows"].append(
+            {"race": race, "optimizer": name, "step_rule": rule, **periods}
+            | {f"{part}_seconds": _records.number(x) for part, x in seconds.items()}
+        )
         _records.write(path, record)
-        _cli.say(f"Timed {race}/{name}.")
+        _cli.say(f"Timed {race}/{name} under {rule}.")
     if record["rows"]:
         report.draw(path.parent)
     _cli.check_compiled(errors)
 
 
-def split(runner: Runner, periods: dict[str, int], gradient: float) -> dict[str, float]:
-    """The seconds of each part, given those of the `gradient`."""
+def split(
+    runner: Runner, periods: dict[str, int], plain: Runner, adam: Runner
+) -> dict[str, float]:
+    """The seconds of each part, of the mean step and of Adam's."""
+    pace = adam.step_seconds(_LEAST_STEPS, 5, 3, _RATE)
+    stretch = 2 ** math.ceil(math.log2(max(_LEAST_SECONDS / pace, _LEAST_STEPS)))
 
     def timed(statistics: int, inverse: int, steps: int, skip: int) -> float:
         options = dict(zip(_PERIODS, (statistics, inverse)))
         return runner.step_seconds(steps, skip, 3, _RATE, **options)
 
-    # Whatever the periods, the first steps refresh often. By the 129th that is so rare
-    # that the median leaves it out, and a period holds from four times its length.
-    neither = timed(_NEVER, _NEVER, _SHORT, 129)
-    statistics = timed(1, _NEVER, _SHORT, 129)
+    # Whatever the periods, a step is due at each quarter between two powers of 2. Three
+    # stretches fit between two such steps, and a period holds from 4 times its length.
+    quiet = 16 * stretch + 1
     own = periods["statistics_period"], periods["inverse_period"]
+    cycle = max(own) * math.ceil(stretch / max(own))
+    gradient = plain.step_seconds(stretch, 5, 3, _RATE)
+    neither = timed(_NEVER, _NEVER, stretch, quiet)
+    statistics = timed(1, _NEVER, stretch, quiet)
     return {
+        "gradient": gradient,
         "preconditioning": neither - gradient,
         "statistics": statistics - neither,
-        "inverses": timed(1, 1, _SHORT, 2) - statistics,
-        "step": timed(*own, _cycle(periods), 4 * max(own)),
+        "inverses": timed(1, 1, stretch, 2) - statistics,
+        "step": timed(*own, cycle, 4 * max(own)),
+        "adam": adam.step_seconds(cycle, 5, 3, _RATE),
     }
-
-
-def _cycle(periods: dict[str, int]) -> int:
-    """The steps of a stretch that holds the longer period a whole number of times."""
-    longest = max(periods.values())
-    return longest * math.ceil(_SHORT / longest)
 
 
 def _subject(workload: Workload, name: str, options: Any) -> tuple[Runner, Any]:

@@ -27,6 +27,7 @@ from benchmarks import (
 )
 from benchmarks._workloads import load
 from examples._errors import UserError
+from kfac_lite._optimizer.refresh import is_due
 
 
 def search(score, *, most_steps=1e6, least_runs=0, steps=100, **values):
@@ -331,17 +332,21 @@ def test_report_merges_the_files_in_a_folder(finished, tmp_path):
 
 
 def test_breakdown_recovers_the_parts_from_differences(folder, monkeypatch):
-    timed = _runner.Runner.step_seconds
+    timed, rules = _runner.Runner.step_seconds, set()
 
-    def modelled(self, *arguments, **periods):
-        timed(self, *arguments, **periods)
+    def modelled(self, steps, skip, repeats, rate, **periods):
+        timed(self, steps, skip, repeats, rate, **periods)
         if not periods:
             return {"sgd": 1.0, "adam": 1.25}[self.optimizer]
-        return 1.5 + 2 / periods["statistics_period"] + 8 / periods["inverse_period"]
+        rules.add(self._static["step_rule"])
+        clocked = skip + np.arange(steps * repeats, dtype=np.int32)
+        statistics, inverses = (np.mean(is_due(clocked, p)) for p in periods.values())
+        return float(1.5 + 2 * statistics + 8 * inverses)
 
     monkeypatch.setattr(_runner.Runner, "step_seconds", modelled)
-    command(breakdown, folder)
+    command(breakdown, folder, "--step_rules=polar")
     (row,) = _records.read(folder / "breakdown.json")["rows"]
+    assert row["step_rule"] == "polar" and rules == {"polar"}
     parts = ("gradient", "adam", "preconditioning", "statistics", "inverses")
     assert [row[f"{part}_seconds"] for part in parts] == [1, 1.25, 0.5, 2, 8]
     assert row["step_seconds"] == pytest.approx(
@@ -421,6 +426,7 @@ def test_small_races_use_bundled_data_and_full_ones_refuse_it(name):
         (race, "gpt", "Unexpected argument 'gpt'"),
         (race, "--settings=absent.json", "Cannot read absent.json"),
         (breakdown, "--optimizers=adam", "only kfac, kfac_best"),
+        (breakdown, "--step_rules=rsm", "--step_rules: .*rms.*rsm"),
     ],
 )
 def test_bad_flags_are_named(folder, module, flag, message):
