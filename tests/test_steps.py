@@ -104,6 +104,24 @@ def test_auto_anneals_the_damping_of_an_unshared_weight(step, a, g):
     assert_close(r.matrix(got), want, 1e-9)
 
 
+@pytest.mark.parametrize(
+    ("rule", "step", "a"), [("auto", 0, 0.8), ("auto", 3200, 0.1), ("polar", 0, 0.1)]
+)
+def test_auto_anneals_only_the_damping_of_a_convolutions_patches(rule, step, a):
+    x, w, mixing = normal(4, 1, 6) + 1, normal(2, 1, 3), np.array([[2.0, 1], [0, 1]])
+
+    def loss_fn(w, x):
+        return losses.l2_loss(jax.lax.conv(x, w, (1,), "VALID").mT @ mixing).mean()
+
+    tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact", step_rule=rule)
+    _, state = tx.update(w, tx.init(w)._replace(step=jnp.int32(step)), w, batch=x)
+    (got,) = state.estimates.preconditioners.values()
+    patches = np.lib.stride_tricks.sliding_window_view(x, 3, 2).reshape(-1, 3)
+    for name, root, damping in [("A", patches.T, a), ("G", mixing, 0.1)]:
+        factor = root @ root.T / np.sum(root**2) * len(root)
+        assert_close(got[name][0], damped(factor, damping), 1e-9)
+
+
 @pytest.mark.parametrize("level", [2, 3])
 @pytest.mark.parametrize("frozen", [None, "head"])
 def test_auto_shortens_the_step_of_a_hidden_layer_that_narrows(level, frozen):

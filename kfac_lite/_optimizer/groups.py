@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,6 +14,20 @@ from kfac_lite._blocks.base import Block, Factor
 from kfac_lite._optimizer.options import Method
 from kfac_lite._tracing.layers import Layer
 from kfac_lite.linalg._common import join
+
+
+class Annealing(NamedTuple):
+    """The first and the last multiple of a factor's damping, which falls in between."""
+
+    factor: str
+    first: float
+    last: float
+
+
+# Measured on autoencoders, a classifier and a regression.
+_UNSHARED_ANNEALING = Annealing("A", 8, 0.25), Annealing("G", 32, 1)
+# It helped image classifiers, and left a denoiser and a text model about level.
+_CONV_ANNEALING = (Annealing("A", 8, 1),)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +41,7 @@ class Recipe:
         orthogonal: Whether the step is orthogonalised.
         two_sided: Whether that comes between two halves of the power, not after it.
         corrected: Whether eigenvalues are measured in the factors' eigenbasis.
-        annealed: Whether the damping starts high and falls.
+        annealing: That of the factors whose damping starts high.
     """
 
     powers: tuple[float, ...]
@@ -35,7 +49,7 @@ class Recipe:
     orthogonal: bool = False
     two_sided: bool = False
     corrected: bool = False
-    annealed: bool = False
+    annealing: tuple[Annealing, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +160,12 @@ def _recipe(
         # which leaves the step with a lopsided spectrum that is worth evening out.
         shared = any(len(use.outputs.others) > 1 for use in layer.uses)
         rule = "polar" if shared or block.kind == "conv" else "rms"
-    annealed = method.step_rule == "auto" and rule == "rms" and estimator != "empirical"
+    annealing: tuple[Annealing, ...] = ()
+    if method.step_rule == "auto" and not corrected:
+        if block.kind == "conv":
+            annealing = _CONV_ANNEALING
+        elif rule == "rms" and estimator != "empirical":
+            annealing = _UNSHARED_ANNEALING
     powers = (-1.0, -1.0)
     if estimator == "empirical":
         # Its G shrinks with the gradient, so it is not safe to invert whole.
@@ -157,5 +176,5 @@ def _recipe(
         orthogonal=rule != "rms",
         two_sided=rule == "orthogonal",
         corrected=corrected,
-        annealed=annealed and not corrected,
+        annealing=annealing,
     )

@@ -29,9 +29,6 @@ Preconditioner = dict[str, Array]
 
 # A larger entry would overflow the step's norm. Damping of 1e-12 stays below it.
 _LARGEST_ENTRY = 2e12
-# Each factor's first and last multiple of an annealed damping. These were measured on
-# autoencoders, a classifier and a regression. Orthogonalised steps gain nothing.
-_ANNEALING = {"A": (8, 0.25), "G": (32, 1)}
 _ANNEALING_STEPS = 50
 
 
@@ -95,7 +92,7 @@ def invert(
             power /= 2 if group.recipe.two_sided else 1
             solver = solvers.choose(method.inverse, group.recipe, power, factor)
             x = _normalise(own[factor.name], size == 0)
-            multiple = _annealing(factor, step, x.dtype) if group.recipe.annealed else 1
+            multiple = _damping_multiple(group.recipe, factor, step, x.dtype)
             places[group.name, factor.name] = keys = [
                 (group.recipe, _identity_of(problem, block, factor), member)
                 for block in group.blocks
@@ -187,9 +184,15 @@ def _split_damping(
     return jnp.where(size == 0, 1, share), gain
 
 
-def _annealing(factor: Factor, step: Array, dtype: Any) -> Array:
-    first, last = _ANNEALING[factor.name]
-    return jnp.maximum(first / (1 + step.astype(dtype) / _ANNEALING_STEPS), last)
+def _damping_multiple(
+    recipe: Recipe, factor: Factor, step: Array, dtype: Any
+) -> Array | int:
+    for name, first, last in recipe.annealing:
+        if name == factor.name:
+            return jnp.maximum(
+                first / (1 + step.astype(dtype) / _ANNEALING_STEPS), last
+            )
+    return 1
 
 
 def _normalise(factor: Array, vanishes: Array) -> Array:
