@@ -43,6 +43,7 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
         1,
         "Programs to compile at once. More than 1 may disturb their choice of kernels.",
     ),
+    "seeds": (flags.DEFINE_integer, 3, "How many seeds each optimizer races."),
     "restart": (
         flags.DEFINE_bool,
         False,
@@ -68,7 +69,7 @@ def parse(argv: Sequence[str], about: str | None, names: str, **defaults: Any) -
         raise UserError(f"{error}\nSee --help.") from error
     if stray:
         raise UserError(f"Unexpected argument {stray[0]!r}. See --help for the flags.")
-    for name in ("budget", "threads"):
+    for name in ("budget", "threads", "seeds"):
         if name in values and not values[name].value > 0:
             raise UserError(f"--{name} must be positive, not {values[name].value}.")
     if "races" in values:

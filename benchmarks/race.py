@@ -1,4 +1,4 @@
-"""Races the tuned optimizers to each target, in seconds, on three new seeds.
+"""Races the tuned optimizers to each target, in seconds, on new seeds.
 
     python -m benchmarks.race --races=autoencoder,gpt --output=runs/benchmarks
 
@@ -27,7 +27,7 @@ from benchmarks import (
 from benchmarks._runner import Runner
 from examples._errors import UserError
 
-SEEDS = (1, 2, 3)
+FIRST_SEED = 1
 # With no time of ours to go by, a seed gives up at this multiple of the tuned schedule.
 _LONGEST = 4
 
@@ -65,7 +65,9 @@ class Lane:
         own = [run for run in runs if run["seed"] == seed]
         if not tuned["met"]:
             # Other seeds follow only if the first one got there after all.
-            through = own or (seed != SEEDS[0] and not (runs and self._meets(runs[0])))
+            through = own or (
+                seed != FIRST_SEED and not (runs and self._meets(runs[0]))
+            )
             return None if through else (runs[0] if runs else tuned)["steps"]
         if not own:
             return tuned["steps"]
@@ -113,7 +115,7 @@ def main(argv: Sequence[str]) -> None:
     values = _cli.parse(
         argv,
         __doc__,
-        "races optimizers size data_dir text settings output budget threads",
+        "races optimizers size data_dir text settings output budget threads seeds",
     )
     lanes = _line_up(values, _cli.command("race", argv))
     paths = {race: _cli.output(values, f"{race}.json") for race in values.races}
@@ -128,6 +130,7 @@ def main(argv: Sequence[str]) -> None:
 
     _race(
         lanes,
+        values.seeds,
         left=lambda: began + values.budget - time.monotonic(),
         save=lambda record: _records.write(paths[record["race"]], record),
     )
@@ -139,7 +142,10 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _race(
-    lanes: Sequence[Lane], left: Callable[[], float], save: Callable[[Any], None]
+    lanes: Sequence[Lane],
+    seed_count: int,
+    left: Callable[[], float],
+    save: Callable[[Any], None],
 ) -> None:
     """Makes the runs, in an order that leaves the most to say if time runs out."""
 
@@ -151,18 +157,19 @@ def _race(
                 lane.run(seed, steps)
                 save(lane.record)
 
+    first, *others = range(FIRST_SEED, FIRST_SEED + seed_count)
     leading = [lane for lane in lanes if lane.runner.optimizer in _optimizers.LEADING]
-    finish(leading, SEEDS[:1])
-    finish(lanes, SEEDS[:1])
-    finish(leading, SEEDS[1:])
+    finish(leading, [first])
+    finish(lanes, [first])
+    finish(leading, others)
     long_shots = sorted((lane for lane in lanes if lane.is_long_shot), key=Lane.limit)
     for done, lane in enumerate(long_shots):
         seconds = min(lane.limit(), left() / (len(long_shots) - done))
         # A miss in less than our own time would show nothing.
         if seconds > lane.limit() / _optimizers.PATIENCE:
-            lane.run(SEEDS[0], lane.steps_in(seconds))
+            lane.run(first, lane.steps_in(seconds))
             save(lane.record)
-    finish(lanes, SEEDS[1:])
+    finish(lanes, others)
 
 
 def _line_up(values: Any, command: str) -> list[Lane]:

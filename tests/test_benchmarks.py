@@ -299,8 +299,9 @@ def test_a_seed_that_misses_climbs_the_ladder(folder):
     tuned = settings["autoencoder"]["optimizers"]["adam"]["tuned"]
     tuned["steps"] = _search.rung(tuned["steps"] / 2)
     _records.write(folder / "settings.json", settings)
-    command(race, folder, "--optimizers=adam")
+    command(race, folder, "--optimizers=adam", "--seeds=4")
     runs = _records.read(folder / "autoencoder.json")["optimizers"]["adam"]["runs"]
+    assert {run["seed"] for run in runs} == {1, 2, 3, 4}
     *missed, last = own = [run for run in runs if run["seed"] == 1]
     assert missed and min(run["score"] for run in missed) > 1e-3 >= last["score"]
     first = _search.LADDER.index(tuned["steps"])
@@ -422,7 +423,8 @@ def test_small_races_use_bundled_data_and_full_ones_refuse_it(name):
         (tune, "--optimizers=muon", "no autoencoder/muon. Add it"),
         (tune, "--races=gpt", "lacks gpt's"),
         (tune, "--budget=0", "--budget must be positive"),
-        (race, "--seeds=2", "Unknown command line flag 'seeds'"),
+        (race, "--seeds=0", "--seeds must be positive"),
+        (race, "--laps=2", "Unknown command line flag 'laps'"),
         (race, "gpt", "Unexpected argument 'gpt'"),
         (race, "--settings=absent.json", "Cannot read absent.json"),
         (breakdown, "--optimizers=adam", "only kfac, kfac_best"),
