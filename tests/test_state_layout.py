@@ -23,7 +23,8 @@ class Model(nn.Module):
     def __call__(self, tokens):
         x = nn.LayerNorm()(nn.Embed(70, 12)(tokens))
         x = nn.Conv(12, (3,), feature_group_count=2)(nn.Conv(12, (3,))(x))
-        x = nn.MultiHeadAttention(2)(x).mean(1)
+        # This convolution's factors have the shapes of the attention's.
+        x = nn.Conv(12, (1,))(nn.MultiHeadAttention(2)(x)).mean(1)
         # Unpadded, padded to 32, padded to 8, and past `max_factor_size`.
         for width in (29, 30, 66, 500, 4100, 5):
             x = nn.Dense(width)(nn.tanh(x))
