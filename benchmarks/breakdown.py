@@ -52,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
         references[race] = {"plain": plain, "adam": Runner(workload, "adam")}
         for name in _settings.chosen(settings[race], race, values.optimizers):
             options = settings[race]["optimizers"][name]["options"]
-            for rule in values.step_rules or [options.get("step_rule", "auto")]:
+            for rule in values.step_rules or [_option(options, "step_rule")]:
                 ruled = options | {"step_rule": rule}
                 subjects[race, name, rule] = _subject(workload, name, ruled)
     runners = [runner for pair in references.values() for runner in pair.values()]
@@ -108,9 +108,13 @@ def split(
     }
 
 
+def _option(options: Any, key: str) -> Any:
+    """The value in `options`, or else `kfac`'s default."""
+    return options.get(key, inspect.signature(kfac_lite.kfac).parameters[key].default)
+
+
 def _subject(workload: Workload, name: str, options: Any) -> tuple[Runner, Any]:
-    defaults = inspect.signature(kfac_lite.kfac).parameters
-    periods = {key: options.get(key, defaults[key].default) for key in _PERIODS}
+    periods = {key: _option(options, key) for key in _PERIODS}
     # `kfac` takes no options, and `kfac_best` with none of its own is the same thing.
     contestant = "kfac_best" if name == "kfac" else name
     return Runner(workload, contestant, options | periods, traced=_PERIODS), periods

@@ -157,17 +157,17 @@ def _race(
                 lane.run(seed, steps)
                 save(lane.record)
 
-    first, *others = range(FIRST_SEED, FIRST_SEED + seed_count)
+    others = range(FIRST_SEED + 1, FIRST_SEED + seed_count)
     leading = [lane for lane in lanes if lane.runner.optimizer in _optimizers.LEADING]
-    finish(leading, [first])
-    finish(lanes, [first])
+    finish(leading, [FIRST_SEED])
+    finish(lanes, [FIRST_SEED])
     finish(leading, others)
     long_shots = sorted((lane for lane in lanes if lane.is_long_shot), key=Lane.limit)
     for done, lane in enumerate(long_shots):
         seconds = min(lane.limit(), left() / (len(long_shots) - done))
         # A miss in less than our own time would show nothing.
         if seconds > lane.limit() / _optimizers.PATIENCE:
-            lane.run(first, lane.steps_in(seconds))
+            lane.run(FIRST_SEED, lane.steps_in(seconds))
             save(lane.record)
     finish(lanes, others)
 

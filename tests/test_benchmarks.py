@@ -332,7 +332,12 @@ def test_report_merges_the_files_in_a_folder(finished, tmp_path):
         report.main(["report", f"--output={tmp_path}"])
 
 
-def test_breakdown_recovers_the_parts_from_differences(folder, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "rule"), [([], "auto"), (["--step_rules=polar"], "polar")]
+)
+def test_breakdown_recovers_the_parts_from_differences(
+    folder, monkeypatch, flags, rule
+):
     timed, rules = _runner.Runner.step_seconds, set()
 
     def modelled(self, steps, skip, repeats, rate, **periods):
@@ -345,9 +350,9 @@ def test_breakdown_recovers_the_parts_from_differences(folder, monkeypatch):
         return float(1.5 + 2 * statistics + 8 * inverses)
 
     monkeypatch.setattr(_runner.Runner, "step_seconds", modelled)
-    command(breakdown, folder, "--step_rules=polar")
+    command(breakdown, folder, *flags)
     (row,) = _records.read(folder / "breakdown.json")["rows"]
-    assert row["step_rule"] == "polar" and rules == {"polar"}
+    assert row["step_rule"] == rule and rules == {rule}
     parts = ("gradient", "adam", "preconditioning", "statistics", "inverses")
     assert [row[f"{part}_seconds"] for part in parts] == [1, 1.25, 0.5, 2, 8]
     assert row["step_seconds"] == pytest.approx(
