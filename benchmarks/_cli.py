@@ -21,6 +21,7 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
         list(jobs.CLASSIC),
         f"With commas: {', '.join([*jobs.NAMES, *jobs.GROUPS])}, or a job's file.",
     ),
+    "problems": (flags.DEFINE_list, ["poisson", "lih"], "The problems, with commas."),
     "optimizers": (
         flags.DEFINE_list,
         [],

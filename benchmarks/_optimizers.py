@@ -19,6 +19,7 @@ Options = Mapping[str, Any]
 WARMUP_SHARE = 0.05
 # What the documentation advises: this times AdamW's rate, and its decay over this.
 RATE_MULTIPLE = 4
+_MICRO_BATCHES = 4
 
 
 class Method(NamedTuple):
@@ -70,7 +71,7 @@ def schedule(peak: Any, steps: Any) -> optax.Schedule:
     return rate
 
 
-def _matrices_only(params: Any) -> Any:
+def matrices_only(params: Any) -> Any:
     return jax.tree.map(lambda x: x.ndim > 1, params)
 
 
@@ -109,7 +110,7 @@ def _peer(direction: Callable[..., optax.GradientTransformation]) -> Any:
     def build(job: Job, rate: optax.Schedule, decay: Any, options: Options) -> Method:
         tx = optax.chain(
             direction(job, **options),
-            optax.add_decayed_weights(decay, _matrices_only),
+            optax.add_decayed_weights(decay, matrices_only),
             optax.scale_by_learning_rate(rate),
         )
         return _method(job, tx, optax.losses)
@@ -145,7 +146,7 @@ def _normuon(job: Job, momentum: Any, adam_share: Any) -> optax.GradientTransfor
 
 def _soap(job: Job, momentum: Any, period: Any) -> optax.GradientTransformation:
     tx = soap.scale_by_soap(momentum, period, orthogonal=False)
-    return _matrices.beside_adam(tx, _matrices_only, 1.0)
+    return _matrices.beside_adam(tx, matrices_only, 1.0)
 
 
 def _orthogonal_soap(
@@ -160,9 +161,48 @@ def _ours(losses: Any, **fixed: Any) -> Contestant:
 
     def build(job: Job, rate: optax.Schedule, decay: Any, options: Options) -> Method:
         model = _model(job, losses) if losses else {}
-        options = {"weight_decay": decay, "mask": _matrices_only, **fixed, **options}
+        options = {"weight_decay": decay, "mask": matrices_only, **fixed, **options}
         tx = kfac_lite.kfac(rate, **model, **options)
         return _method(job, tx, losses or optax.losses)
+
+    return Contestant(build, RATE_MULTIPLE, peer=False)
+
+
+def _accumulating(multi_steps: bool) -> Contestant:
+    """Takes each batch in four parts, by the documented recipe or by `MultiSteps`."""
+
+    def build(job: Job, rate: optax.Schedule, decay: Any, options: Options) -> Method:
+        loss_fn = functools.partial(job.loss, kfac_lite.losses)
+        size = len(jax.tree.leaves(job.example_batch)[0]) // _MICRO_BATCHES
+
+        def first(batch: Any) -> Any:
+            return jax.tree.map(lambda x: x[:size], batch)
+
+        example = jax.eval_shape(first, job.example_batch)
+        tx = kfac_lite.kfac(
+            rate, loss_fn, example, weight_decay=decay, mask=matrices_only, **options
+        )
+        multi = optax.MultiSteps(tx, _MICRO_BATCHES)
+
+        def by_recipe(params: Any, state: Any, batch: Any, *_: Any) -> Any:
+            grads = kfac_lite.accumulators.mean_over_chunks(
+                functools.partial(jax.grad(loss_fn), params), batch, size
+            )
+            updates, state = tx.update(grads, state, params, batch=first(batch))
+            return optax.apply_updates(params, updates), state
+
+        def micro_step(carry: Any, part: Any) -> Any:
+            grads = jax.grad(loss_fn)(carry[0], part)
+            updates, state = multi.update(grads, carry[1], carry[0], batch=part)
+            return (optax.apply_updates(carry[0], updates), state), None
+
+        def by_multi_steps(params: Any, state: Any, batch: Any, *_: Any) -> Any:
+            parts = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), batch)
+            return jax.lax.scan(micro_step, (params, state), parts)[0]
+
+        if multi_steps:
+            return Method(multi.init, by_multi_steps)
+        return Method(tx.init, by_recipe)
 
     return Contestant(build, RATE_MULTIPLE, peer=False)
 
@@ -184,6 +224,11 @@ CONTESTANTS = {
     "kfac_swap": _ours(None),
     # So much damping turns the factors into the identity.
     "kfac_identity": _ours(kfac_lite.losses, damping=1e6),
+    # Without the memory budget, and with a diagonal for each factor wider than 513.
+    "kfac_whole": _ours(kfac_lite.losses, max_factor_size=4096),
+    "kfac_diagonal": _ours(kfac_lite.losses, max_factor_size=513),
+    "kfac_accumulating": _accumulating(multi_steps=False),
+    "kfac_multi_steps": _accumulating(multi_steps=True),
     "kfac_best": _ours(kfac_lite.losses),
     "adaptive_kfac": Contestant(_adaptive, None, peer=False),
     "adam": Contestant(
@@ -213,9 +258,13 @@ def get(name: str) -> Contestant:
         raise UserError(
             f"There is no optimizer {name!r}. Choose from {', '.join(CONTESTANTS)}."
         )
+    require(name)
+    return CONTESTANTS[name]
+
+
+def require(name: str) -> None:
     if not installed(name):
         raise UserError(
             f"{name} is not installed. Install it with `pip install "
             "git+https://github.com/google-deepmind/kfac-jax`, or leave it out."
         )
-    return CONTESTANTS[name]

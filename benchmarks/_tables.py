@@ -10,6 +10,10 @@ from benchmarks import _leads, _optimizers, jobs
 Record = dict[str, Any]
 
 _RIVALS = {"AdamW": ["adam"], "NorMuon or SOAP": _optimizers.MATRIX_PEERS}
+_MARKS = (
+    "A score marked * is that of the tuning seed. A count marked + is of a search that "
+    "its budget cut short."
+)
 
 
 def figure(value: float) -> str:
@@ -72,8 +76,7 @@ def race(record: Record) -> str:
             ["optimizer", "ms a step", "compile s", "MiB", "runs", "best", "by steps"],
             [_details(name, row) for name, row in rows.items()],
         ),
-        "A score marked * is that of the tuning seed. A count marked + is of a search "
-        "that its budget cut short.",
+        _MARKS,
         _provenance(record),
     )
 
@@ -149,13 +152,18 @@ def breakdown(record: Record) -> str:
 
 
 def compilation(record: Record) -> str:
+    def over_adam(rows: Record, name: str, field: str) -> str:
+        own, adam = (rows.get(x, {}).get(field) for x in (name, "adam"))
+        return f"{own / adam:.2f}" if own and adam else ""
+
+    head = ["race", "optimizer", "seconds", "of which tracing", "× Adam"]
     body = [
         [
             _code(race),
             f"`{name}`",
             figure(row["seconds"]),
             figure(row["tracing_seconds"]),
-            f"{row['seconds'] / rows['adam']['seconds']:.2f}" if "adam" in rows else "",
+            *(over_adam(rows, name, x) for x in ("seconds", "again_seconds")),
         ]
         for race, rows in record["races"].items()
         for name, row in rows.items()
@@ -164,7 +172,7 @@ def compilation(record: Record) -> str:
         f"Compilation, {record['size']} size",
         "Seconds for `init` and the training step, in a new process for each "
         "optimizer. Tracing is the part that JAX's compilation cache cannot save.",
-        _table(["race", "optimizer", "seconds", "of which tracing", "× Adam"], body),
+        _table([*head, "for a new batch shape"], body),
         _provenance(record | {"command": "; ".join(record["commands"].values())}),
     )
 
@@ -213,6 +221,27 @@ def growth(record: Record) -> str:
         _table(head, body),
         _provenance(record),
     )
+
+
+def science(record: Record) -> str:
+    def cells(name: str, row: Record, target: float) -> list[Any]:
+        steps, bound = _leads.steps_to(_leads.curve(row), target)
+        pace = _leads.pace(row["tuning"])
+        _, *details = _details(name, row | {"step_seconds": pace, "memory_bytes": 0})
+        del details[2]  # The memory is not measured.
+        return [_code(name), f"{bound}{figure(steps * pace)}", *details]
+
+    head = ["optimizer", "seconds to the target", "ms a step", "compile s", "runs"]
+    parts = []
+    for name, problem in record["problems"].items():
+        target, rows = problem["target"], problem["optimizers"].items()
+        parts += [
+            f"{_code(name)} scores the {_text(problem['metric'])}, and its target is "
+            f"{target:.3g}.",
+            _table([*head, "best", "by steps"], [cells(k, x, target) for k, x in rows]),
+        ]
+    title = f"Science, {record['size']} size"
+    return _section(title, *parts, _MARKS, _provenance(record))
 
 
 def _provenance(record: Record) -> str:

@@ -7,11 +7,16 @@ A process remembers the kernels that it has tuned, so a second optimizer in it w
 seem to compile faster than it does. Each command adds its rows to the same table.
 """
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from benchmarks import _cli, _records, report
 from benchmarks._runner import Runner
+from benchmarks.jobs.job import Job
 from examples._errors import UserError
 
 
@@ -35,13 +40,24 @@ def main(argv: Sequence[str]) -> None:
     record["commands"][name] = _cli.command("compilation", argv)
     for job in _cli.load_jobs(values):
         runner = Runner(job, name).compile()
+        # Half the examples stand for a second bucket of lengths.
+        halved = dataclasses.replace(job, sample=functools.partial(_half, job))
         record["races"].setdefault(job.name, {})[name] = {
             "tracing_seconds": _records.number(runner.tracing_seconds),
             "seconds": _records.number(runner.compile_seconds),
+            "again_seconds": _records.number(
+                Runner(halved, name).compile().compile_seconds
+            ),
         }
         _records.write(path, record)
         _cli.say(f"Compiled {runner} in {runner.compile_seconds:.1f} s.")
     report.draw(path.parent)
+
+
+def _half(job: Job, *arguments: Any) -> Any:
+    batch = job.sample(*arguments)
+    count = len(jax.tree.leaves(batch)[-1])
+    return jax.tree.map(lambda x: x[: count // 2] if len(x) == count else x, batch)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ _TABLES = {
     "breakdown": _tables.breakdown,
     "compilation": _tables.compilation,
     "growth": _tables.growth,
+    "science": _tables.science,
 }
 
 

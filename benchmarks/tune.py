@@ -9,6 +9,7 @@ budget, the runs that decide most go first.
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks import _cli, _leads, _records, _settings
 from benchmarks._runner import Runner
@@ -78,9 +79,8 @@ def search(
         save()
 
 
-def run(
-    runner: Runner, steps: int, seed: int, values: Mapping[str, float]
-) -> _leads.Run:
+def run(runner: Any, steps: int, seed: int, values: Mapping[str, float]) -> _leads.Run:
+    """Makes one run of anything that has `Runner.run`, and returns its record."""
     score, seconds = runner.run(steps, seed, **values)
     spelled = " ".join(f"{name}={x:g}" for name, x in values.items())
     _cli.say(

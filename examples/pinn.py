@@ -7,6 +7,7 @@ python -m examples.pinn --config.equation=heat
 interval until t = 1. Both have known solutions, which give the error.
 """
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -56,6 +57,14 @@ EQUATIONS = {
 }
 
 
+def first_params(widths: Sequence[int], seed: int) -> Any:
+    rng = np.random.default_rng(seed)
+    return [
+        {"kernel": jnp.array(rng.normal(size=(m, n)) / m**0.5), "bias": jnp.zeros(n)}
+        for m, n in itertools.pairwise((2, *widths, 1))
+    ]
+
+
 def network(params: Any, x: Array) -> Array:
     for layer in params[:-1]:
         x = jnp.tanh(x @ layer["kernel"] + layer["bias"])
@@ -67,14 +76,8 @@ class Problem:
 
     def __init__(self, config: Any) -> None:
         self.equation, self.weight = EQUATIONS[config.equation], config.boundary_weight
-        rng, sizes = np.random.default_rng(config.seed), (2, *config.widths, 1)
-        self.params = [
-            {
-                "kernel": jnp.array(rng.normal(size=(m, n)) / m**0.5),
-                "bias": jnp.zeros(n),
-            }
-            for m, n in zip(sizes, sizes[1:])  # noqa: RUF007
-        ]
+        self.params = first_params(config.widths, config.seed)
+        rng = np.random.default_rng([config.seed, 1])
         boundary = rng.random((config.boundary_points, 2))
         for i, point in enumerate(boundary):
             axis, value = self.equation.sides[i % len(self.equation.sides)]
@@ -112,10 +115,7 @@ class Problem:
         }
 
 
-def solve(
-    name: str, tx: Any, problem: Problem, steps: int, every: int
-) -> _compare.History:
-    @jax.jit
+def make_step(name: str, tx: Any, problem: Problem) -> Callable[[Any, Any], Any]:
     def step(carry: Any, batch: Any) -> Any:
         params, state = carry
 
@@ -128,6 +128,14 @@ def solve(
         extra = extra if name == "lbfgs" else {"batch": batch}
         updates, state = tx.update(grads, state, params, **extra)
         return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def solve(
+    name: str, tx: Any, problem: Problem, steps: int, every: int
+) -> _compare.History:
+    step = jax.jit(make_step(name, tx, problem))
 
     def evaluate(carry: Any) -> dict[str, Array]:
         return problem.errors(carry[0])

@@ -49,12 +49,9 @@ class Problem:
         self.system, self.devices = _molecules.SYSTEMS[config.system], devices
         sizes = config.width, config.layers, config.determinants
         self.model = _molecules.Wavefunction(self.system, *sizes)
-        params_key, walkers_key, self.key = jax.random.split(
-            jax.random.key(config.seed), 3
-        )
-        count = config.batch_size // len(devices)
-        self.example = _molecules.first_walkers(self.system, walkers_key, count)
-        self.params = jax.jit(self.model.init)(params_key, self.example)
+        self.seed, self._count = config.seed, config.batch_size // len(devices)
+        self._draw = jax.jit(self._first_carry)
+        self.params, _, self.example, *_ = self._draw(jax.random.key(self.seed))
         self.axis_name = AXIS if len(devices) > 1 else None
         self._observe = self.compiled(self._each_walkers_mean)
         self._equilibrate = self.compiled(lambda carry: self.advance(carry, 500))
@@ -103,12 +100,19 @@ class Problem:
     def first(self, tree: Any) -> Any:
         return tree if self.axis_name is None else parallel.first(tree)
 
-    def start(self, state: Any) -> Carry:
-        carry = Carry(self.params, state, self.example, self.key, jnp.zeros(2))
-        if self.axis_name is not None:
+    def start(self, init: Callable[[Any], Any], seed: int) -> Carry:
+        """Returns new parameters, with `init`'s state and walkers that sample them."""
+
+        def spread(tree: Any) -> Any:
+            if self.axis_name is None:
+                return tree
             own = [x for x in self.devices if x.process_index == jax.process_index()]
-            carry = parallel.replicate(carry, own, axis_name=AXIS)
-        return self._equilibrate(carry)
+            return parallel.replicate(tree, own, axis_name=AXIS)
+
+        carry = self._draw(jax.random.key(seed))
+        return self._equilibrate(spread(carry))._replace(
+            state=spread(init(carry.params))
+        )
 
     def measure(self, carry: Carry, rounds: int) -> tuple[float, float]:
         """Returns the energy of the finished wavefunction, and its standard error.
@@ -123,20 +127,27 @@ class Problem:
         means = np.ravel(total) / rounds
         return float(means.mean()), float(means.std(ddof=1) / len(means) ** 0.5)
 
+    def _first_carry(self, key: Array) -> Carry:
+        params_key, walkers_key, key = jax.random.split(key, 3)
+        walkers = _molecules.first_walkers(self.system, walkers_key, self._count)
+        return Carry(
+            self.model.init(params_key, walkers), (), walkers, key, jnp.zeros(2)
+        )
+
     def _each_walkers_mean(self, carry: Carry) -> tuple[Carry, Array]:
         carry = self.advance(carry)
         energies = self.energies(carry.params, carry.walkers)
         return carry, jax.lax.all_gather(energies, AXIS) if self.axis_name else energies
 
 
-def with_optax(problem: Problem, tx: Any) -> tuple[Any, Update]:
+def with_optax(problem: Problem, tx: Any) -> Update:
     def update(params: Any, state: Any, walkers: Array, centred: Array) -> Any:
         grads = problem.gradient(params, walkers, centred)
         # K-FAC: the walkers are the batch on which it measures `problem.fisher`.
         updates, state = tx.update(grads, state, params, batch=walkers)
         return optax.apply_updates(params, updates), state
 
-    return tx.init(problem.params), update
+    return update
 
 
 def make_step(problem: Problem, update: Update) -> Callable[[Carry], Carry]:
@@ -158,7 +169,7 @@ def make_step(problem: Problem, update: Update) -> Callable[[Carry], Carry]:
 
 
 def optimise(
-    name: str, problem: Problem, step: Any, state: Any, steps: int, every: int
+    name: str, problem: Problem, tx: Any, steps: int, every: int
 ) -> tuple[Carry, _compare.History]:
     """Trains. Each row of the history has the means since the row before."""
     done, before = 0, np.zeros(2)
@@ -172,7 +183,9 @@ def optimise(
         (error, variance), before, done = (total - before) / count, total, done + count
         return {"energy_error": error, "variance": variance}
 
-    return _compare.train(name, step, problem.start(state), evaluate, steps, every)
+    step = make_step(problem, with_optax(problem, tx))
+    start = problem.start(tx.init, problem.seed)
+    return _compare.train(name, step, start, evaluate, steps, every)
 
 
 def get_config() -> Any:
@@ -211,10 +224,9 @@ def main(argv: Sequence[str]) -> dict[str, _compare.History]:
     histories, lines = {}, []
     for name in options.optimizers:
         rate = baselines.warmup_cosine(config.learning_rate[name], options.steps)
-        state, update = with_optax(problem, make_optimizer(name, problem, rate))
-        step = make_step(problem, update)
+        tx = make_optimizer(name, problem, rate)
         carry, histories[name] = optimise(
-            name, problem, step, state, options.steps, config.eval_every
+            name, problem, tx, options.steps, config.eval_every
         )
         energy, deviation = problem.measure(carry, config.measurements)
         error = energy - problem.system.energy

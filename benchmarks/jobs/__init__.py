@@ -16,8 +16,10 @@ TUNING = ("lm", "lm-batch", "vit", "resnet-bn", "diffusion", "vae", "autoencoder
 CHECK = ("lm-long", "finetune", "graph")
 # Small float32 races on MNIST and Shakespeare, which the commands run by default.
 CLASSIC = ("autoencoder", "resnet", "gpt")
+# These measure what an optimizer costs, and are in no race by default.
+COSTS = ("lm-1b", "widths")
 GROUPS = {"league": TUNING + CHECK, "tuning": TUNING, "check": CHECK}
-NAMES = tuple(dict.fromkeys(TUNING + CHECK + CLASSIC))
+NAMES = tuple(dict.fromkeys(TUNING + CHECK + CLASSIC + COSTS))
 SIZES = ("full", "small")
 
 

@@ -63,19 +63,29 @@ def _rotate(x: Array) -> Array:
 
 
 def variant(
-    size: str, paths: Paths, *, batches: int = 1, length: float = 1, tied: bool = False
+    size: str,
+    paths: Paths,
+    *,
+    batches: float = 1,
+    length: float = 1,
+    tied: bool = False,
+    shape: tuple[int, int, int] = (6, 512, 8),
 ) -> Job:
-    """Returns the job with `batches` times the batch and `length` times the steps."""
+    """Returns the job with `batches` times the batch and `length` times the steps.
+
+    Args:
+        shape: The layers, the width and the heads, at the full size.
+    """
     if corpus := _data.league_file(size, paths, "corpus.npz"):
         with np.load(corpus) as arrays:
             train, validation = arrays["train"], arrays["validation"]
     else:
         train, validation, _ = _text_data.load(None)
     vocabulary = int(max(train.max(), validation.max())) + 1
-    model, context, batch, steps = Llama(vocabulary, 6, 512, 8, tied), 512, 64, 500
+    model, context, batch, steps = Llama(vocabulary, *shape, tied), 512, 64, 500
     if size == "small":
         model, context, batch, steps = Llama(vocabulary, 2, 64, 2, tied), 32, 16, 300
-    batch *= batches
+    batch = round(batch * batches)
     count = max((len(train) - 1) // context, 1)
     order = np.random.default_rng(0).permutation(count).astype(np.int32) * context
 

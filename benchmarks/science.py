@@ -1,0 +1,121 @@
+"""Races a physics-informed network and a wavefunction, each to a given accuracy.
+
+    python -m benchmarks.science --problems=poisson,lih --budget=600
+
+Each optimizer gets an equal part of the budget. It is tuned, runs longer or shorter
+schedules until two of them bracket the target, and repeats those on fresh seeds.
+"""
+
+import itertools
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import _cli, _leads, _optimizers, _records, _search, report, tune
+from benchmarks._runner import Result
+from benchmarks.sciences import lih, poisson
+from benchmarks.sciences.problem import Problem
+from examples import _cli as example_cli
+
+# How to load each problem, and whether it runs in float64.
+PROBLEMS = {"poisson": (poisson.load, True), "lih": (lih.load, False)}
+
+
+class Runner:
+    """One optimizer on one problem, compiled once for all its runs."""
+
+    def __init__(self, problem: Problem, name: str) -> None:
+        self.problem, self.name, self.entrant = problem, name, problem.entrants[name]
+        self._program = problem.program(self.entrant)
+        carry = self._start(1, 0, self.entrant.start)
+        began = time.perf_counter()
+        jax.block_until_ready(self._program.step(self._program.step(carry)))
+        self.compile_seconds = time.perf_counter() - began
+
+    def __str__(self) -> str:
+        return self.name
+
+    def run(self, steps: int, seed: int = 0, **values: float) -> Result:
+        carry = self._start(steps, seed, values)
+        began = time.perf_counter()
+        for _ in range(steps):
+            carry = self._program.step(carry)
+        jax.block_until_ready(carry)
+        seconds, score = time.perf_counter() - began, self.problem.score(carry)
+        return Result(score if math.isfinite(score) else math.inf, seconds)
+
+    def _start(self, steps: int, seed: int, values: Mapping[str, float]) -> Any:
+        arrays = {
+            k: jnp.asarray(x, float) for k, x in {**values, "steps": steps}.items()
+        }
+        return jax.block_until_ready(self._program.start(seed, arrays))
+
+
+def race(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
+    """Returns an optimizer's row of the record, after about `seconds` of runs."""
+    entrant, target = runner.entrant, runner.problem.target
+    search = _search.Search(entrant.steps, entrant.start, entrant.knobs, [target])
+    end, tuning, fresh = time.monotonic() + seconds, list[_leads.Run](), []
+
+    def fits(steps: int) -> bool:
+        return not tuning or time.monotonic() + steps * _leads.pace(tuning) < end
+
+    while (trial := search.next_trial(tuning)) and fits(trial.steps):
+        tuning.append(tune.run(runner, trial.steps, tune.SEED, trial.values))
+    best = _leads.best_by_steps(tuning)
+    bracket = _leads.bracket(_leads.curve({"tuning": tuning, "runs": []}), target)
+    for seed, steps in itertools.product(range(1, seeds + 1), bracket):
+        if steps and bracket[1] and fits(steps):
+            run = tune.run(runner, steps, seed, best[steps]["values"])
+            fresh.append({"seed": seed, **run})
+    return {
+        "tuning": tuning,
+        "finished_tuning": trial is None,
+        "compile_seconds": _records.number(runner.compile_seconds),
+        "runs": fresh,
+    }
+
+
+def main(argv: Sequence[str]) -> None:
+    began = time.monotonic()
+    values = _cli.parse(argv, __doc__, "problems optimizers size output budget seeds")
+    for name in values.problems or [""]:
+        example_cli.check_choice("--problems", name, list(PROBLEMS))
+    path = _cli.new_file(values, "output", "science.json")
+    problems = {}
+    for name in values.problems:
+        load, double = PROBLEMS[name]
+        with jax.enable_x64(double):
+            problems[name] = load(values.size)
+    known = [x for problem in problems.values() for x in problem.entrants]
+    for optimizer in values.optimizers:
+        example_cli.check_choice("--optimizers", optimizer, known)
+        _optimizers.require(optimizer)
+    wanted = values.optimizers or list(filter(_optimizers.installed, known))
+    pairs = [(k, x) for k, one in problems.items() for x in one.entrants if x in wanted]
+
+    record: dict[str, Any] = {
+        "size": values.size,
+        "command": _cli.command("science", argv),
+        "machine": _records.machine(),
+        "problems": {
+            name: {"metric": x.metric, "target": x.target, "optimizers": {}}
+            for name, x in problems.items()
+        },
+    }
+    for done, (name, optimizer) in enumerate(pairs):
+        with jax.enable_x64(PROBLEMS[name][1]):
+            runner = Runner(problems[name], optimizer)
+            left = began + values.budget - time.monotonic()
+            row = race(runner, values.seeds, left / (len(pairs) - done))
+        record["problems"][name]["optimizers"][optimizer] = row
+        _records.write(path, record)
+    report.draw(path.parent)
+
+
+if __name__ == "__main__":
+    _cli.run(main)

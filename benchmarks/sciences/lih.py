@@ -1,0 +1,127 @@
+"""Lithium hydride to chemical accuracy, by variational Monte Carlo.
+
+The small size is helium. Everyone has the example's network, sampler and clipping.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+import kfac_lite
+from benchmarks import _optimizers
+from benchmarks.peers import spring
+from benchmarks.sciences.problem import Entrant, Problem, Program
+from examples import vmc
+
+Values = Mapping[str, Any]
+
+
+def load(size: str) -> Problem:
+    config = vmc.get_config()
+    if size == "full":
+        config.system, config.batch_size = "LiH", 1024
+    problem = vmc.Problem(config, jax.devices()[:1])
+
+    def program(entrant: Entrant) -> Program:
+        def start(seed: int, values: Values) -> vmc.Carry:
+            init = entrant.build(values)[0]
+            return problem.start(lambda params: (init(params), values), seed)
+
+        def update(params: Any, state: Any, *walkers: Array) -> tuple[Any, Any]:
+            params, own = entrant.build(state[1])[1](params, state[0], *walkers)
+            return params, (own, state[1])
+
+        return Program(start, vmc.make_step(problem, update))
+
+    def score(carry: vmc.Carry) -> float:
+        return (
+            problem.measure(carry, 2 * config.measurements)[0] - problem.system.energy
+        )
+
+    def entrant(build: Any, knobs: Any = (), **start: float) -> Entrant:
+        steps = 1000 if size == "full" else 200
+        return Entrant(functools.partial(build, problem), steps, start, dict(knobs))
+
+    momentum = {"momentum": _optimizers.Knob(0.97, (0.8, 0.9, 0.97, 0.99, 0.997))}
+    entrants = {
+        "kfac": entrant(_kfac, learning_rate=0.02, damping=0.1),
+        "kfac_jax": entrant(
+            _kfac_jax, learning_rate=0.1, damping=1e-3, norm_constraint=1e-3
+        ),
+        "spring": entrant(
+            _spring, momentum, learning_rate=0.04, momentum=0.97, damping=1e-3
+        ),
+    }
+    metric = "energy above the exact one, in hartree"
+    return Problem(metric, vmc.CHEMICAL_ACCURACY, entrants, program, score)
+
+
+def _rate(values: Values) -> optax.Schedule:
+    return _optimizers.schedule(values["learning_rate"], values["steps"])
+
+
+def _kfac(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
+    tx = kfac_lite.kfac(
+        _rate(values), problem.fisher, problem.example, damping=values["damping"]
+    )
+    return tx.init, vmc.with_optax(problem, tx)
+
+
+def _kfac_jax(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
+    """It has FermiNet's settings, but for the values that are tuned."""
+    import kfac_jax
+
+    def loss_fn(params: Any, batch: Any) -> Array:
+        log_psi = problem.log_psi(params, batch[0])
+        kfac_jax.register_normal_predictive_distribution(log_psi[:, None])
+        return 2 * jnp.mean(batch[1] * log_psi)
+
+    optimizer = kfac_jax.Optimizer(
+        jax.value_and_grad(loss_fn),
+        l2_reg=0.0,
+        learning_rate_schedule=_rate(values),
+        momentum_schedule=lambda step: 0.0,
+        damping_schedule=lambda step: values["damping"],
+        norm_constraint=values["norm_constraint"],
+        curvature_ema=0.95,
+        inverse_update_period=1,
+        num_burnin_steps=0,
+        estimation_mode="fisher_exact",
+    )
+    key = jax.random.key(0)  # The exact Fisher draws nothing.
+
+    def init(params: Any) -> Any:
+        example = problem.example, jnp.zeros(len(problem.example))
+        return optimizer.init(params, key, example)
+
+    def update(params: Any, state: Any, *batch: Array) -> tuple[Any, Any]:
+        init(params)  # It finds the layers here. The unused state is compiled away.
+        return optimizer.step(params, state, key, batch=batch, global_step_int=0)[:2]
+
+    return init, update
+
+
+def _spring(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
+    def init(params: Any) -> Any:
+        return jnp.zeros(optax.tree.size(params)), jnp.zeros((), jnp.int32)
+
+    def update(params: Any, state: Any, walkers: Array, centred: Array) -> Any:
+        flat, unravel = ravel_pytree(params)
+        score = jax.grad(lambda x, walker: problem.log_psi(unravel(x), walker))
+        scores = jax.vmap(score, (None, 0))(flat, walkers)
+        direction = spring.direction(
+            scores, centred, state[0], values["damping"], values["momentum"]
+        )
+        # The paper limits each step's squared length to 1e-3.
+        rate = jnp.minimum(
+            _rate(values)(state[1]), 1e-3**0.5 / jnp.linalg.norm(direction)
+        )
+        return unravel(flat + rate * direction), (direction, state[1] + 1)
+
+    return init, update
