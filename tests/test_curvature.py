@@ -273,3 +273,55 @@ def test_the_two_parts_of_a_complex_prediction_give_its_real_covariance():
     slope = np.ravel(jax.jacfwd(log_psi)(w))
     got = kfac_lite.estimate_curvature(loss_fn, w, x, "exact").to_dense()
     assert_close(got, np.outer(slope.conj(), slope).real, 1e-5)
+
+
+def influence_correlations(seed, damping=1e-3):
+    """Returns how well each solver's influence scores correlate with the exact ones."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(220, 8)) @ rng.normal(size=(8, 8)) / 3
+    y = (3 * np.tanh(x @ rng.normal(size=(8, 3))) + rng.gumbel(size=(220, 3))).argmax(1)
+    flat_params = np.r_[rng.normal(size=128) / 3, np.zeros(16), rng.normal(size=51) / 4]
+    shapes = {"a": (8, 16), "b": 16, "c": (16, 3), "d": 3}
+    unravel = ravel_pytree({k: jnp.zeros(shape) for k, shape in shapes.items()})[1]
+
+    def predict(p, x):
+        return jnp.tanh(x @ p["a"] + p["b"]) @ p["c"] + p["d"]
+
+    def entropy(z, y):
+        return losses.softmax_cross_entropy_with_integer_labels(z, y).mean()
+
+    def loss_fn(p, batch):
+        return entropy(predict(p, batch[0]), batch[1])
+
+    batch, tx = (x[:200], y[:200]), optax.adamw(1e-2, weight_decay=0.1)
+    gradient = jax.grad(lambda v, batch: loss_fn(unravel(v), batch))
+
+    def step(_, carry):
+        updates, state = tx.update(gradient(carry[0], batch), carry[1], carry[0])
+        return carry[0] + updates, state
+
+    trained = jax.lax.fori_loop(0, 200, step, (flat_params, tx.init(flat_params)))[0]
+    grads = jax.jit(jax.vmap(gradient, (None, 0)))(trained, (x[:, None], y[:, None]))
+    params = unravel(trained)
+    exact = dense_ggn(
+        lambda p: predict(p, x[:200]), lambda z: entropy(z, y[:200]), params
+    )
+    matrices = {
+        "none": 0 * exact,
+        "ekfac": estimate_curvature(
+            loss_fn, params, batch, "exact", ekfac=True
+        ).to_dense(),
+        "kfac": estimate_curvature(loss_fn, params, batch, "exact").to_dense(),
+        "layers": scipy.linalg.block_diag(exact[:144, :144], exact[144:, 144:]),
+    }
+
+    def scores(matrix):
+        damped = matrix + damping * np.eye(195)
+        return np.ravel(grads[200:] @ np.linalg.solve(damped, grads[:200].T))
+
+    return {k: np.corrcoef(scores(exact), scores(x))[0, 1] for k, x in matrices.items()}
+
+
+def test_influence_scores_follow_the_exact_ones():
+    found = influence_correlations(1)
+    assert found["none"] + 0.3 < min(found["kfac"], found["ekfac"]) < found["layers"]

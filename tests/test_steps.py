@@ -141,13 +141,71 @@ def test_the_step_does_not_depend_on_how_the_rows_are_arranged(normalise):
     [(0, 0.8, 3.2), (96, 40 / 146, 160 / 146), (3200, 0.025, 0.1)],
 )
 def test_auto_anneals_the_damping_of_a_plain_layer(step, a, g):
-    r = Regression()
+    r = Regression(rows=40)
     periods = {"statistics_period": 1, "inverse_period": 1}
     tx = kfac_lite.scale_by_kfac(r.loss_fn, r.x, estimator="exact", **periods)
     state = tx.init(r.params)._replace(step=jnp.int32(step))
     got, _ = tx.update(r.grads, state, r.params, batch=r.x)
     want = r.narrowing * sized(damped(r.a, a) @ r.d @ damped(r.g, g))
     assert_close(r.matrix(got), want, 1e-9)
+
+
+@pytest.mark.parametrize(("rows", "a", "g"), [(6, 0.5, 0.125), (2, 2, 1.125)])
+def test_auto_damps_a_factor_that_rests_on_few_rows(rows, a, g):
+    """A is 6 wide and G is 3."""
+    r = Regression(rows=rows)
+    periods = {"statistics_period": 1, "inverse_period": 1}
+    tx = kfac_lite.scale_by_kfac(r.loss_fn, r.x, estimator="exact", **periods)
+    state = tx.init(r.params)._replace(step=jnp.int32(3200))
+    got, _ = tx.update(r.grads, state, r.params, batch=r.x)
+    want = r.narrowing * sized(damped(r.a, a) @ r.d @ damped(r.g, g))
+    assert_close(r.matrix(got), want, 1e-9)
+
+
+@pytest.mark.parametrize("inverse", ["auto", "ekfac"])
+def test_endless_damping_leaves_the_gradients_direction_in_float32(inverse):
+    with jax.enable_x64(False):
+        r = Regression()
+        got = r.step(damping=1e9, inverse=inverse)
+    assert_close(got, r.narrowing * sized(r.d), 1e-4)
+
+
+@pytest.mark.parametrize("rule", ["auto", "orthogonal"])
+def test_only_auto_pulls_a_weight_back_to_the_size_of_its_first_step(rule):
+    loss_fn, batch = deep_loss(True), jnp.arange(12) % 7
+    shapes = {"table": (7, 4), "first": (4, 5), "second": (5, 6), "head": (6, 3)}
+    params = {n: normal(*s, seed=i) for i, (n, s) in enumerate(shapes.items())}
+    tx = kfac_lite.scale_by_kfac(loss_fn, batch, step_rule=rule)
+    update = jax.jit(lambda *arguments: tx.update(params, *arguments, batch=batch))
+    # The weights that `init` sees may yet be replaced by pretrained ones.
+    _, state = update(tx.init(optax.tree.zeros_like(params)), params)
+    grown = optax.tree.scale(4, params)
+    held, free = (
+        update(state._replace(first_rms=scale * state.first_rms), grown)[0]
+        for scale in (1, 4.1)
+    )
+    # Only "first" has a normalisation after it and is no table.
+    for name, x in params.items():
+        strength = (rule == "auto") * (0.5 if name == "first" else 0.02)
+        want = strength * (1 - 1 / 4) * sized(x)
+        np.testing.assert_allclose(held[name] - free[name], want, atol=1e-12)
+
+
+def test_stacked_layers_are_held_apart_and_one_that_starts_at_zero_may_grow():
+    def loss_fn(w, x):
+        x, _ = jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, w)
+        return losses.l2_loss(x).mean()
+
+    x, ones = normal(8, 4), jnp.ones((3, 4, 4))
+    tx = kfac_lite.scale_by_kfac(loss_fn, x)
+    update = jax.jit(lambda *arguments: tx.update(ones, *arguments, batch=x))
+    _, state = update(tx.init(ones), ones * jnp.array([0, 1, 2])[:, None, None])
+    assert_close(state.first_rms, np.array([4**-0.5, 1, 2]), 1e-12)
+    held, free = (
+        update(state._replace(first_rms=scale * state.first_rms), 2 * ones)[0]
+        for scale in (1, 5)
+    )
+    assert_close((held - free)[:, 0, 0], 0.004 * np.array([3 / 4, 1 / 2, 0]), 1e-9)
 
 
 @pytest.mark.parametrize(("rule", "damping"), [("auto", 0.5), ("polar", 0.1)])
@@ -221,7 +279,7 @@ def test_ekfac_measures_the_curvature_along_the_eigenvectors():
 
 
 def test_the_empirical_fisher_inverts_only_the_inputs():
-    r = Regression(level=2)
+    r = Regression(rows=40, level=2)
     assert_close(r.step("auto"), r.narrowing * sized(damped(r.a, 0.1) @ r.d), 1e-9)
 
 

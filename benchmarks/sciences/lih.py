@@ -45,7 +45,7 @@ def load(size: str) -> Problem:
         )
 
     def entrant(build: Any, knobs: Any = (), **start: float) -> Entrant:
-        steps = 1000 if size == "full" else 200
+        steps = 500 if size == "full" else 200
         return Entrant(functools.partial(build, problem), steps, start, dict(knobs))
 
     momentum = {"momentum": _optimizers.Knob(0.97, (0.8, 0.9, 0.97, 0.99, 0.997))}

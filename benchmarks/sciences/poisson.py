@@ -28,7 +28,7 @@ def load(size: str) -> Problem:
     if full:
         config.widths, config.interior_points = (64, 64, 48, 48), 900
         config.boundary_points, config.boundary_weight = 120, 1.0
-        config.cg_iterations = 4
+        config.cg_iterations = 16
     problem = pinn.Problem(config)
 
     def with_optax(name: str, tx: Any) -> tuple[Any, Any]:
@@ -67,12 +67,12 @@ def load(size: str) -> Problem:
 
     momentum = _optimizers.Knob(0.97, (0.85, 0.93, 0.97, 0.99, 0.997))
     entrants = {
-        "adaptive_kfac": Entrant(functools.partial(as_in_example, "kfac"), 1000, {}),
+        "adaptive_kfac": Entrant(functools.partial(as_in_example, "kfac"), 500, {}),
         "gauss_newton": Entrant(lambda _: _exact(problem), 50, {}),
         "soap": Entrant(
             with_soap,
             1000,
-            {"learning_rate": 3e-3, "momentum": momentum.start},
+            {"learning_rate": 0.024, "momentum": momentum.start},
             {"momentum": momentum},
         ),
         "lbfgs": Entrant(functools.partial(as_in_example, "lbfgs"), 1000, {}),

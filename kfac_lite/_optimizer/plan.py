@@ -90,6 +90,12 @@ class Plan:
         layers = self.blocks.values()
         return {x.leaf: self.options.rule.adam_multiple(x) for x in layers}
 
+    def passes(self, entry: Entry) -> int:
+        """Returns how many backward passes count each of a layer's rows."""
+        if self.model is None or entry.layer.unmarked or self.estimator == "empirical":
+            return 1
+        return likelihood.passes(self.estimator, self.model)
+
     def leaves(self, tree: PyTree) -> Leaves:
         """Returns the leaves of a tree like the owned parameters, by position."""
         return dict(zip(self.owned, jax.tree.leaves(tree), strict=True))

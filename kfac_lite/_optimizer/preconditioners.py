@@ -20,7 +20,7 @@ from kfac_lite._optimizer import batching, solvers
 from kfac_lite._optimizer.batching import Group
 from kfac_lite._optimizer.devices import Devices
 from kfac_lite._optimizer.plan import Entry, Plan
-from kfac_lite._optimizer.rules.base import Preconditioner, RuleState
+from kfac_lite._optimizer.rules.base import Measured, Preconditioner, RuleState
 from kfac_lite._optimizer.state import Estimates
 from kfac_lite.linalg._common import join, nonzero, pseudo_power
 
@@ -110,13 +110,16 @@ def assemble(
     values = arrays["eigenvalues"]
     mean = values.mean((1, 2))
     means = {side.name: jnp.sqrt(mean) for side in group.sides}
-    dampings, state = rule.refresh(state, means, damping, step)
+    # Its eigenvalues are measured one by one, and so are never short of rows.
+    scarcity = dict.fromkeys(means, jnp.zeros_like(mean))
+    dampings, state = rule.refresh(state, Measured(means, scarcity, step), damping)
     a, g = (kronecker.each(jnp.where(mean == 0, 1, dampings[k]), values) for k in means)
     # For a Kronecker product of eigenvalues, this damps each factor by itself.
     values /= kronecker.each(nonzero(mean), values)
     values += (
         a * values.mean(1, keepdims=True) + g * values.mean(2, keepdims=True) + a * g
     )
+    values /= _excess(group, a) * _excess(group, g)
     return _Eigenbasis(matrices, values, rule.powers[0]), state
 
 
@@ -136,16 +139,20 @@ def rebuild(
             eigenvectors that its eigenvalues were measured along.
     """
     work = solvers.Work(plan.options.inverse, damping, devices)
-    pending = [_submit(group, devices, old, damping, step, work) for group in groups]
+    position = {entry.name: i for i, entry in enumerate(plan.by_name)}
+    layer_of = [
+        group.each([position[e.name] for e in group.entries]) for group in groups
+    ]
+    rows = old.estimates.weights / np.array([plan.passes(x) for x in plan.by_name])
+    pending = [
+        _submit(group, devices, old, rows[layers], damping, step, work)
+        for group, layers in zip(groups, layer_of)
+    ]
     look_up = work.run()
 
     estimates, rules, inverses = old.estimates, dict(old.rules), {}
     eigenbases: dict[str, Factors] = {}
     built, failed = [], []
-    position = {entry.name: i for i, entry in enumerate(plan.by_name)}
-    layer_of = [
-        group.each([position[e.name] for e in group.entries]) for group in groups
-    ]
     for group, layers, (keys, means, state) in zip(groups, layer_of, pending):
         fresh = {name: look_up(each) for name, each in keys.items()}
         if group.ekfac:
@@ -192,12 +199,13 @@ def _submit(
     group: Group,
     devices: Devices,
     old: Stored,
+    rows: Array,
     damping: Array,
     step: Array,
     work: solvers.Work,
 ) -> _Pending:
-    """Adds the group's normalised factors to `work`."""
-    stacks, sizes, means = {}, {}, {}
+    """Adds the group's normalised factors, which rest on `rows`, to `work`."""
+    stacks, sizes, means, scarcity = {}, {}, {}, {}
     keys: dict[str, list[Hashable]] = {}
     factors = [
         kronecker.with_bias(old.estimates.factors[e.name]) for e in group.entries
@@ -207,16 +215,23 @@ def _submit(
         x = stacks[side.name] = devices.factors(join([*map(devices.factors, own)]))
         sizes[side.name] = group.each([e.block.dims[axis] for e in group.entries])
         means[side.name] = kronecker.trace(x) / sizes[side.name].astype(x.dtype)
+        # A diagonal needs few rows, and a factor made from gradients counts none.
+        widest = group.each([bool(e.layer.uses) for e in group.entries]) * (
+            0 if side.diagonal else side.width or side.size
+        )
+        widths = np.minimum(sizes[side.name], widest)
+        scarcity[side.name] = (widths / nonzero(rows)).astype(x.dtype)
     before = group.stack(old.rules)
     dampings, state = group.rule.refresh(
-        before, means, damping.astype(group.dtype), step
+        before, Measured(means, scarcity, step), damping.astype(group.dtype)
     )
 
     # A layer with no curvature yet gets the identity: zero factors, damped by 1.
     flat = functools.reduce(jnp.logical_or, [mean == 0 for mean in means.values()])
     for _, side, power in group.factors:
         name, x = side.name, stacks[side.name]
-        x *= kronecker.each(jnp.where(flat, 0, 1 / nonzero(means[name])), x)
+        excess = _excess(group, dampings[name])
+        x *= kronecker.each(jnp.where(flat, 0, 1 / nonzero(means[name]) / excess), x)
         keys[name] = [
             (group.rule, side, _origin(entry, side), member)
             for entry in group.entries
@@ -225,11 +240,19 @@ def _submit(
         work.add(
             keys[name],
             kronecker.pad_with_identity(x, sizes[name]),
-            jnp.where(flat, 1, dampings[name]),
+            jnp.where(flat, 1, dampings[name] / excess),
             None if group.ekfac else power,
             group.rule.whitens,
         )
     return _Pending(keys, means, {} if state is before else state)
+
+
+def _excess(group: Group, damping: Array) -> Array | int:
+    """Returns what to divide a damped factor by, where the step is rescaled anyway.
+
+    Under very heavy damping the direction would otherwise underflow to zero.
+    """
+    return 1 if group.rule.natural else jnp.maximum(damping, 1)
 
 
 def _origin(entry: Entry, side: Factor) -> Any:

@@ -137,11 +137,14 @@ class KfacState(State):
     Attributes:
         first_moment: The average gradient, shaped like the parameters.
         second_moment: The root mean square gradient, where the step is Adam's.
+        first_rms: The size that `holding` keeps each matrix near, or 0. It is listed as
+            `usual_activity` is.
     """
 
     first_moment: MovingAverage
     second_moment: dict[str, Array]
     usual_activity: UsualActivity
+    first_rms: Array
 
 
 @dataclasses.dataclass(frozen=True)

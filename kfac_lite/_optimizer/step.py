@@ -17,6 +17,7 @@ from kfac_lite._optimizer import (
     batching,
     directions,
     fading,
+    holding,
     migration,
     refresh,
 )
@@ -41,7 +42,11 @@ def init(plan: Plan, params: PyTree, numbers: Hyperparameters) -> KfacState:
 
     def build(seed: Any, damping: Any) -> dict[str, Any]:
         usual = UsualActivity(jnp.zeros(count, plan.dtype), jnp.zeros(count, jnp.int32))
-        own = {"usual_activity": usual, "weight": jnp.zeros((), plan.dtype)}
+        own: dict[str, Any] = {
+            "usual_activity": usual,
+            "first_rms": jnp.zeros(count, plan.dtype),
+        }
+        own["weight"] = jnp.zeros((), plan.dtype)
         return refresh.initial(plan, seed, damping) | own
 
     fields = allocate(
@@ -61,7 +66,9 @@ def update(
     state: KfacState,
     params: PyTree,
     batch: Packed,
+    own_params: PyTree | None,
 ) -> tuple[PyTree, KfacState]:
+    """`params` is what the loss takes, and `own_params` what the caller trains."""
     arguments.check_axes(options, (params, batch))
     moments = state.first_moment.value
     shapes = [jnp.shape(x) for x in jax.tree.leaves(moments)]
@@ -99,12 +106,19 @@ def update(
         i: adam.update_root(x, gradient[i], state.step) for i, x in old_roots.items()
     }
     stored, usual = refresh.stored(state), state.usual_activity
-    step, rules, usual = _sharding.automatic(
+    first_rms = state.first_rms
+    step, fractions, rules, usual = _sharding.automatic(
         functools.partial(_step, plan, groups, devices),
         *(momentum, magnitudes, roots, stored, usual),
         *(damping, numbers.norm_constraint, state.step),
-        like=({i: gradient[i] for i in plan.shapes}, stored.rules, usual),
+        like=({i: gradient[i] for i in plan.shapes}, first_rms, stored.rules, usual),
     )
+    if own_params is not None and (held := holding.find(plan)):
+        step, first_rms = _sharding.automatic(
+            functools.partial(holding.pull, held),
+            *(step, plan.leaves(own_params), first_rms, fractions),
+            like=(step, first_rms),
+        )
 
     # XLA merges GPU kernels that read the same array, unless it is a scalar. With the
     # flag in a pair, the kernel that moves a parameter also stores its momentum.
@@ -124,6 +138,7 @@ def update(
         first_moment=MovingAverage(plan.tree(average.value, moments), average.weight),
         second_moment={name: roots[i] for i, name in plan.adam.items()},
         usual_activity=usual,
+        first_rms=first_rms,
     )
 
 
@@ -151,8 +166,8 @@ def _step(
     damping: Array,
     norm_constraint: Any,
     count: Array,
-) -> tuple[Leaves, Any, UsualActivity]:
-    """Returns the step, the rules' new state and the new usual activity."""
+) -> tuple[Leaves, Array, Any, UsualActivity]:
+    """Returns the step, how far it has faded, and the new rules' state and activity."""
     in_groups, in_others = magnitudes
     found = directions.find(
         groups, devices, stored, momentum, in_groups, damping, count
@@ -165,10 +180,8 @@ def _step(
     names = [(0, name) for g in groups for name in g.each([e.name for e in g.entries])]
     names += [(1, plan.adam[i]) for i in leaves]
     order = np.array(sorted(range(len(names)), key=names.__getitem__))
-    fractions, usual = fading.fade(
-        usual, activity[order], not plan.options.rule.natural
-    )
-    fractions = fractions[np.argsort(order)]
+    by_name, usual = fading.fade(usual, activity[order], not plan.options.rule.natural)
+    fractions = by_name[np.argsort(order)]
 
     step = found.step(plan, fractions[:matrices])
     for position, i in enumerate(leaves, matrices):
@@ -178,7 +191,7 @@ def _step(
         squared_norm = sum(jnp.sum(step[i] * momentum[i]) for i in step)
         scale = jnp.sqrt(norm_constraint / jnp.maximum(squared_norm, norm_constraint))
         step = {i: x * scale for i, x in step.items()}
-    return step, found.rules, usual
+    return step, jnp.where(activity[order] > 0, by_name, 0), found.rules, usual
 
 
 def _adam_by_shape(plan: Plan) -> list[list[int]]:

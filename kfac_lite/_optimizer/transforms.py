@@ -202,7 +202,8 @@ def _scale_by_kfac(given: Mapping[str, Any]) -> optax.GradientTransformationExtr
         )
         empty = arguments.is_empty(batch)
         packed = arguments.blank_batch() if empty else packed
-        return step.update(for_model, not empty, now, updates, state, whole, packed)
+        given = updates, state, whole, packed, params
+        return step.update(for_model, not empty, now, *given)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

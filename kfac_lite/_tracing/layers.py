@@ -24,6 +24,7 @@ class Layer:
         unmarked: Whether it reaches only unmarked terms of a loss that has marked ones.
         hidden: Whether another product lies between this kernel and the loss.
         normalised: Whether the model has a normalisation between two products.
+        before_norm: Whether such a normalisation lies between this kernel and the loss.
     """
 
     kind: str
@@ -34,6 +35,7 @@ class Layer:
     reason: str | None = None
     hidden: bool = False
     normalised: bool = False
+    before_norm: bool = False
     unmarked: bool = False
 
 
@@ -85,6 +87,7 @@ def resolve(
                         uses=tuple(group),
                         hidden=any(use.node in inner for use in group),
                         normalised=normalised,
+                        before_norm=all(use.node in before_root for use in group),
                     )
                 )
         else:

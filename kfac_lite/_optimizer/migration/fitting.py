@@ -42,7 +42,7 @@ def fit(target: Nested, state: Nested, moments: Mapping[str, Any]) -> Nested:
         inverses = _kept_or(_identity, target["cache"].get("inverses", {}), None)
         fitted["cache"] = {"layout": 0, "inverses": inverses}
     if "usual_activity" in target:
-        fitted["usual_activity"] = _fit_activity(target, state)
+        fitted |= _fit_by_matrix(target, state)
         roots = state.get("second_moment", {})
         fitted["second_moment"] = {
             name: roots[name] if name in roots else _guess_root(moments[name])
@@ -92,16 +92,19 @@ def _fit_estimates(target: Nested, stored: Nested) -> Nested:
     }
 
 
-def _fit_activity(target: Nested, state: Nested) -> Nested:
+def _fit_by_matrix(target: Nested, state: Nested) -> Nested:
+    """Returns the vectors that have an entry for each of `matrices`."""
     position = {matrix: i for i, matrix in enumerate(matrices(state))}
-    fitted = {}
-    for field, like in target["usual_activity"].items():
-        values, old = np.zeros(like.shape), np.asarray(state["usual_activity"][field])
+
+    def fitted(like: Any, stored: Any) -> np.ndarray:
+        values, old = np.zeros(like.shape), np.asarray(stored)
         for i, matrix in enumerate(matrices(target)):
             if matrix in position:
                 values[i] = old[position[matrix]]
-        fitted[field] = values
-    return fitted
+        return values
+
+    fields = "usual_activity", "first_rms"
+    return {x: jax.tree.map(fitted, target[x], state[x]) for x in fields}
 
 
 def _convert_layer(stored: Nested, target: Nested) -> Nested:

@@ -30,7 +30,8 @@ def upgrade(state: Nested, rule: str, moments: Mapping[str, Any]) -> Nested:
         counts = {"skipped_statistics": 0, "failed_factorizations": 0}
         vectors = dict.fromkeys(("weights", "measured_at", "inverted_from"), ())
         usual = dict.fromkeys(("logarithms", "observations"), ())
-        return new | {"estimates": counts | vectors, "usual_activity": usual}
+        by_matrix = {"usual_activity": usual, "first_rms": ()}
+        return new | by_matrix | {"estimates": counts | vectors}
 
     estimates = dict(state["estimates"])
     stacks = estimates.pop("preconditioners", {})
@@ -55,6 +56,7 @@ def upgrade(state: Nested, rule: str, moments: Mapping[str, Any]) -> Nested:
         new["usual_activity"] = {
             field: np.asarray(x)[rows] for field, x in state["usual_sizes"].items()
         }
+        new["first_rms"] = np.zeros(len(rows))
     return new
 
 

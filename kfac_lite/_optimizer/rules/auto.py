@@ -4,13 +4,13 @@ docs/mathematics.md states it, and docs/benchmarks.md says what each choice is w
 """
 
 import dataclasses
-from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from kfac_lite._blocks.base import Block
-from kfac_lite._optimizer.rules.base import Preconditioner, Rule, RuleState
+from kfac_lite._optimizer.rules.base import Measured, Preconditioner, Rule, RuleState
 from kfac_lite._optimizer.rules.orthogonal import Orthogonal
 from kfac_lite._optimizer.rules.polar import Polar
 from kfac_lite._optimizer.rules.rms import Rms
@@ -24,7 +24,9 @@ _VOCABULARY = 1024
 # For each factor, the multiple of its damping at first and in the end.
 _ANNEALING = ("A", 8, 0.25), ("G", 32, 1)
 _ANNEALING_STEPS = 50
+_SCARCEST = 2
 _NARROWEST = 1 / 8
+_FIRM, _LOOSE = 0.5, 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +79,11 @@ class Auto(Rule):
         is_table = layer.kind == "embedding" and looked_up
         return _TABLE_MULTIPLE if is_table and layer.normalised and layer.hidden else 1
 
+    @classmethod
+    def holding(cls, layer: Layer) -> float:
+        # Any other weight may need to grow several times over, to fit its data.
+        return _FIRM if layer.before_norm and layer.kind != "embedding" else _LOOSE
+
     @property
     def whitens(self) -> bool:
         return self.inner.whitens
@@ -86,12 +93,17 @@ class Auto(Rule):
         return self.inner.label
 
     def refresh(
-        self, state: RuleState, means: Mapping[str, Array], damping: Array, step: Array
+        self, state: RuleState, measured: Measured, damping: Array
     ) -> tuple[dict[str, Array], RuleState]:
-        dampings, state = super().refresh(state, means, self.multiple * damping, step)
+        multiples: dict[str, Any] = dict.fromkeys(measured.means, self.multiple)
         for name, first, last in _ANNEALING if self.anneals else ():
-            time = step.astype(damping.dtype) / _ANNEALING_STEPS
-            dampings[name] *= jnp.maximum(first / (1 + time), last)
+            time = measured.step.astype(damping.dtype) / _ANNEALING_STEPS
+            multiples[name] = jnp.maximum(first / (1 + time), last)
+        dampings = {}
+        for name, scarcity in measured.scarcity.items():
+            # A factor made from too few rows has small eigenvalues that are only noise.
+            least = _HEAVY_DAMPING * jnp.minimum(scarcity, _SCARCEST) ** 2
+            dampings[name] = damping * jnp.maximum(multiples[name], least)
         return dampings, state
 
     def apply(

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,19 @@ class Preconditioner(Protocol):
 
     def unwhiten(self, x: Array) -> Array:
         """Returns ``Rᵀ x``."""
+
+
+class Measured(NamedTuple):
+    """What is known of a stack of layers when their damping is chosen.
+
+    Attributes:
+        means: Each factor's mean eigenvalue.
+        scarcity: Each factor's width, over the number of rows in its moving average.
+    """
+
+    means: Mapping[str, Array]
+    scarcity: Mapping[str, Array]
+    step: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +80,11 @@ class Rule:
         """Returns what to multiply Adam's step by, where `choose` gave no rule."""
         return 1
 
+    @classmethod
+    def holding(cls, layer: Layer) -> float:
+        """Returns how strongly a matrix is pulled back to its size: see `holding`."""
+        return 0
+
     @property
     def whitens(self) -> bool:
         """Whether `apply` calls the preconditioner's two halves, and not the whole."""
@@ -82,13 +100,13 @@ class Rule:
         return {}
 
     def refresh(
-        self, state: RuleState, means: Mapping[str, Array], damping: Array, step: Array
+        self, state: RuleState, measured: Measured, damping: Array
     ) -> tuple[dict[str, Array], RuleState]:
         """Returns each factor's damping, as a multiple of its mean eigenvalue.
 
-        It is called when the preconditioner is rebuilt, with those `means`.
+        It is called when the preconditioner is rebuilt.
         """
-        return {name: jnp.full_like(x, damping) for name, x in means.items()}, state
+        return {k: jnp.full_like(x, damping) for k, x in measured.means.items()}, state
 
     def apply(
         self,

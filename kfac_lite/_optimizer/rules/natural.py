@@ -1,13 +1,12 @@
 """`step_rule="natural"`: the textbook step of Martens and Grosse (2015)."""
 
 import math
-from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jax import Array
 
 from kfac_lite._blocks.base import Block
-from kfac_lite._optimizer.rules.base import Preconditioner, Rule, RuleState
+from kfac_lite._optimizer.rules.base import Measured, Preconditioner, Rule, RuleState
 from kfac_lite._tracing.layers import Layer
 from kfac_lite.linalg._common import nonzero
 from kfac_lite.linalg._kronecker import pi_damping
@@ -30,8 +29,9 @@ class Natural(Rule):
         return {"curvature": jnp.zeros(block.stack, block.dtype)}
 
     def refresh(
-        self, state: RuleState, means: Mapping[str, Array], damping: Array, step: Array
+        self, state: RuleState, measured: Measured, damping: Array
     ) -> tuple[dict[str, Array], RuleState]:
+        means = measured.means
         curvature = jnp.asarray(math.prod(means.values()))
         relative = self._relative_damping(list(means.values()), damping)
         return dict.fromkeys(means, relative), {"curvature": curvature}

@@ -1,0 +1,99 @@
+"""Pulls a weight that has grown back towards the size at which training found it.
+
+Steps of a fixed size make a weight grow without end, and each then turns it by less. In
+front of a normalisation only that angle matters, so the growth would slow learning down
+in a way that the schedule never asked for. Hyperball (arXiv 2606.16899) fixes each norm
+outright. A pull needs no knowledge of the learning rate, and leaves room to grow.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kfac_lite._optimizer import batching
+from kfac_lite._optimizer.plan import Leaves, Plan
+from kfac_lite._optimizer.rules.base import STEP_RMS
+from kfac_lite._tracing.layout import Layout
+from kfac_lite.linalg._common import join, nonzero
+
+
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """A stack of matrices that is held.
+
+    Attributes:
+        kernel: Where they lie in their leaf, or None if the whole leaf is one.
+        first: The place of the first in the state's vectors.
+        strength: The largest pull, as a fraction of a full step.
+    """
+
+    leaf: int
+    kernel: Layout | None
+    shape: tuple[int, ...]
+    first: int
+    strength: float
+
+    def take(self, leaf: Array) -> Array:
+        return self.kernel.take(leaf) if self.kernel else leaf.reshape(self.shape)
+
+
+def find(plan: Plan) -> list[Held]:
+    """Returns the matrices that the plan's rule holds."""
+    held, first, strength = [], 0, plan.options.rule.holding
+    layers = {layer.leaf: layer for layer in plan.blocks.values()}
+    parts = [(x.layer, x.block.kernel, x.block.stack) for x in plan.by_name]
+    parts += [
+        (layers[i], None, 1) for i in sorted(plan.adam, key=plan.adam.__getitem__)
+    ]
+    for layer, kernel, count in parts:
+        whole = plan.shapes[layer.leaf]
+        if (layer.kernel or layer.kind == "tnt") and strength(layer):
+            columns = math.prod(whole[-1:])
+            shape = kernel.shape if kernel else (1, math.prod(whole[:-1]), columns)
+            held.append(Held(layer.leaf, kernel, shape, first, strength(layer)))
+        first += count
+    return held
+
+
+def pull(
+    held: Sequence[Held],
+    step: Leaves,
+    weights: Leaves,
+    first_rms: Array,
+    fractions: Array,
+) -> tuple[Leaves, Array]:
+    """Returns the step with the pull added, and the new `first_rms`.
+
+    Args:
+        first_rms: The size that each matrix is held to, or 0 before its first step. It
+            is not read at `init`, since pretrained weights may be loaded after that.
+        fractions: The part of a full step that each matrix takes.
+    """
+    counts = [x.shape[0] for x in held]
+    places = np.concatenate([x.first + np.arange(x.shape[0]) for x in held])
+    wide = {x.leaf: weights[x.leaf].astype(first_rms.dtype) for x in held}
+    # All the matrices share the kernel that sums over their rows.
+    rows = [x.take(jnp.square(wide[x.leaf])).mean(2) / x.shape[1] for x in held]
+    longest = max(x.shape[1] for x in held)
+    squares = join([batching.pad(x, [longest]) for x in rows]).sum(1)
+    rms = jnp.where(squares > 0, jnp.sqrt(nonzero(squares)), 0)
+
+    # A weight that starts at zero may grow to the usual size of an initialisation.
+    usual = np.repeat([x.shape[1] ** -0.5 for x in held], counts)
+    starting = (first_rms[places] == 0) & jnp.isfinite(rms)
+    limit = jnp.where(starting, jnp.maximum(rms, usual), first_rms[places])
+    strengths = np.repeat([STEP_RMS * x.strength for x in held], counts)
+    decays = strengths * fractions[places] * (1 - limit / nonzero(rms)) / nonzero(rms)
+    decays = jnp.where(rms > limit, decays, 0).astype(first_rms.dtype)
+
+    step = dict(step)
+    for x, span in zip(held, batching.end_to_end(counts)):
+        weight = wide[x.leaf]
+        decay = jnp.broadcast_to(decays[span, None, None], x.shape)
+        decay = x.kernel.add(decay, None, weight.shape) if x.kernel else decays[span][0]
+        step[x.leaf] += (decay * weight).astype(step[x.leaf].dtype)
+    return step, first_rms.at[places].set(limit.astype(first_rms.dtype))
