@@ -59,7 +59,9 @@ def race(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
     """Returns an optimizer's row of the record, after about `seconds` of runs."""
     entrant, target = runner.entrant, runner.problem.target
     search = _search.Search(entrant.steps, entrant.start, entrant.knobs, [target])
-    end, tuning, fresh = time.monotonic() + seconds, list[_leads.Run](), []
+    end = time.monotonic() + seconds
+    tuning: list[_leads.Run] = []
+    fresh: list[_leads.Run] = []
 
     def fits(steps: int) -> bool:
         return not tuning or time.monotonic() + steps * _leads.pace(tuning) < end
@@ -67,9 +69,13 @@ def race(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
     while (trial := search.next_trial(tuning)) and fits(trial.steps):
         tuning.append(tune.run(runner, trial.steps, tune.SEED, trial.values))
     best = _leads.best_by_steps(tuning)
-    bracket = _leads.bracket(_leads.curve({"tuning": tuning, "runs": []}), target)
-    for seed, steps in itertools.product(range(1, seeds + 1), bracket):
-        if steps and bracket[1] and fits(steps):
+    for seed, _ in itertools.product(range(1, seeds + 1), best):
+        # Fresh seeds may move the bracket, so it is found again after each run.
+        curve = _leads.curve({"tuning": tuning, "runs": fresh})
+        before, after = _leads.bracket(curve, target)
+        done = {run["steps"] for run in fresh if run["seed"] == seed}
+        steps = next((x for x in (before, after) if x and x not in done), None)
+        if steps and after and fits(steps):
             run = tune.run(runner, steps, seed, best[steps]["values"])
             fresh.append({"seed": seed, **run})
     return {

@@ -179,15 +179,16 @@ def test_only_auto_pulls_a_weight_back_to_the_size_of_its_first_step(rule):
     update = jax.jit(lambda *arguments: tx.update(params, *arguments, batch=batch))
     # The weights that `init` sees may yet be replaced by pretrained ones.
     _, state = update(tx.init(optax.tree.zeros_like(params)), params)
-    grown = optax.tree.scale(4, params)
+    # By this step the limits have doubled.
+    grown, state = optax.tree.scale(8, params), state._replace(step=jnp.int32(6000))
     held, free = (
         update(state._replace(first_rms=scale * state.first_rms), grown)[0]
         for scale in (1, 4.1)
     )
     # Only "first" has a normalisation after it and is no table.
     for name, x in params.items():
-        strength = (rule == "auto") * (0.5 if name == "first" else 0.02)
-        want = strength * (1 - 1 / 4) * sized(x)
+        pull = 0.5 * (1 - 1 / 4) if name == "first" else 0.02 * (1 - 2 / 4)
+        want = (rule == "auto") * pull * sized(x)
         np.testing.assert_allclose(held[name] - free[name], want, atol=1e-12)
 
 
@@ -200,9 +201,10 @@ def test_stacked_layers_are_held_apart_and_one_that_starts_at_zero_may_grow():
     tx = kfac_lite.scale_by_kfac(loss_fn, x)
     update = jax.jit(lambda *arguments: tx.update(ones, *arguments, batch=x))
     _, state = update(tx.init(ones), ones * jnp.array([0, 1, 2])[:, None, None])
+    state = update(state, ones / 100)[1]._replace(step=jnp.int32(6000))
     assert_close(state.first_rms, np.array([4**-0.5, 1, 2]), 1e-12)
     held, free = (
-        update(state._replace(first_rms=scale * state.first_rms), 2 * ones)[0]
+        update(state._replace(first_rms=scale * state.first_rms), 8 * ones)[0]
         for scale in (1, 5)
     )
     assert_close((held - free)[:, 0, 0], 0.004 * np.array([3 / 4, 1 / 2, 0]), 1e-9)

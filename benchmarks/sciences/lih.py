@@ -48,14 +48,16 @@ def load(size: str) -> Problem:
         steps = 500 if size == "full" else 200
         return Entrant(functools.partial(build, problem), steps, start, dict(knobs))
 
-    momentum = {"momentum": _optimizers.Knob(0.97, (0.8, 0.9, 0.97, 0.99, 0.997))}
+    momentum = {
+        "momentum": _optimizers.Knob(0.8, (0.0, 0.5, 0.8, 0.9, 0.97, 0.99, 0.997))
+    }
     entrants = {
         "kfac": entrant(_kfac, learning_rate=0.02, damping=0.1),
         "kfac_jax": entrant(
             _kfac_jax, learning_rate=0.1, damping=1e-3, norm_constraint=1e-3
         ),
         "spring": entrant(
-            _spring, momentum, learning_rate=0.04, momentum=0.97, damping=1e-3
+            _spring, momentum, learning_rate=0.64, momentum=0.8, damping=1e-3
         ),
     }
     metric = "energy above the exact one, in hartree"

@@ -68,18 +68,18 @@ def load(size: str) -> Problem:
     momentum = _optimizers.Knob(0.97, (0.85, 0.93, 0.97, 0.99, 0.997))
     entrants = {
         "adaptive_kfac": Entrant(functools.partial(as_in_example, "kfac"), 500, {}),
-        "gauss_newton": Entrant(lambda _: _exact(problem), 50, {}),
+        "gauss_newton": Entrant(lambda _: _exact(problem), 100, {}),
         "soap": Entrant(
             with_soap,
-            1000,
+            2000,
             {"learning_rate": 0.024, "momentum": momentum.start},
             {"momentum": momentum},
         ),
         "lbfgs": Entrant(functools.partial(as_in_example, "lbfgs"), 1000, {}),
         "adam": Entrant(
             functools.partial(scheduled, optax.scale_by_adam()),
-            4000,
-            {"learning_rate": 8e-3},
+            10_000,
+            {"learning_rate": 0.016},
         ),
     }
     return Problem(

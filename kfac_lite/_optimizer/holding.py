@@ -16,9 +16,13 @@ from jax import Array
 
 from kfac_lite._optimizer import batching
 from kfac_lite._optimizer.plan import Leaves, Plan
-from kfac_lite._optimizer.rules.base import STEP_RMS
+from kfac_lite._optimizer.rules.base import STEP_RMS, Hold
 from kfac_lite._tracing.layout import Layout
 from kfac_lite.linalg._common import join, nonzero
+
+# Each limit grows as the root of 1 + steps over this. At a constant rate only growth
+# quietens the noise, and a long run without any ends at many times the loss.
+_GROWTH_STEPS = 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +32,13 @@ class Held:
     Attributes:
         kernel: Where they lie in their leaf, or None if the whole leaf is one.
         first: The place of the first in the state's vectors.
-        strength: The largest pull, as a fraction of a full step.
     """
 
     leaf: int
     kernel: Layout | None
     shape: tuple[int, ...]
     first: int
-    strength: float
+    hold: Hold
 
     def take(self, leaf: Array) -> Array:
         return self.kernel.take(leaf) if self.kernel else leaf.reshape(self.shape)
@@ -43,7 +46,7 @@ class Held:
 
 def find(plan: Plan) -> list[Held]:
     """Returns the matrices that the plan's rule holds."""
-    held, first, strength = [], 0, plan.options.rule.holding
+    held, first = [], 0
     layers = {layer.leaf: layer for layer in plan.blocks.values()}
     parts = [(x.layer, x.block.kernel, x.block.stack) for x in plan.by_name]
     parts += [
@@ -51,10 +54,11 @@ def find(plan: Plan) -> list[Held]:
     ]
     for layer, kernel, count in parts:
         whole = plan.shapes[layer.leaf]
-        if (layer.kernel or layer.kind == "tnt") and strength(layer):
+        hold = plan.options.rule.hold(layer)
+        if hold and (layer.kernel or layer.kind == "tnt"):
             columns = math.prod(whole[-1:])
             shape = kernel.shape if kernel else (1, math.prod(whole[:-1]), columns)
-            held.append(Held(layer.leaf, kernel, shape, first, strength(layer)))
+            held.append(Held(layer.leaf, kernel, shape, first, hold))
         first += count
     return held
 
@@ -65,13 +69,15 @@ def pull(
     weights: Leaves,
     first_rms: Array,
     fractions: Array,
+    count: Array,
 ) -> tuple[Leaves, Array]:
     """Returns the step with the pull added, and the new `first_rms`.
 
     Args:
-        first_rms: The size that each matrix is held to, or 0 before its first step. It
+        first_rms: The size of each matrix on its first step, or 0 before that. It
             is not read at `init`, since pretrained weights may be loaded after that.
         fractions: The part of a full step that each matrix takes.
+        count: The number of steps so far.
     """
     counts = [x.shape[0] for x in held]
     places = np.concatenate([x.first + np.arange(x.shape[0]) for x in held])
@@ -84,11 +90,12 @@ def pull(
 
     # A weight that starts at zero may grow to the usual size of an initialisation.
     usual = np.repeat([x.shape[1] ** -0.5 for x in held], counts)
-    starting = (first_rms[places] == 0) & jnp.isfinite(rms)
-    limit = jnp.where(starting, jnp.maximum(rms, usual), first_rms[places])
-    strengths = np.repeat([STEP_RMS * x.strength for x in held], counts)
-    decays = strengths * fractions[places] * (1 - limit / nonzero(rms)) / nonzero(rms)
-    decays = jnp.where(rms > limit, decays, 0).astype(first_rms.dtype)
+    starting = (first_rms[places] == 0) & (rms > 0) & jnp.isfinite(rms)
+    first = jnp.where(starting, jnp.maximum(rms, usual), first_rms[places])
+    room, strength = np.repeat([x.hold for x in held], counts, axis=0).T
+    limit = room * first * jnp.sqrt(1 + count.astype(rms.dtype) / _GROWTH_STEPS)
+    pulls = STEP_RMS * strength * fractions[places] * (1 - limit / nonzero(rms))
+    decays = jnp.where(rms > limit, pulls / nonzero(rms), 0).astype(rms.dtype)
 
     step = dict(step)
     for x, span in zip(held, batching.end_to_end(counts)):
@@ -96,4 +103,4 @@ def pull(
         decay = jnp.broadcast_to(decays[span, None, None], x.shape)
         decay = x.kernel.add(decay, None, weight.shape) if x.kernel else decays[span][0]
         step[x.leaf] += (decay * weight).astype(step[x.leaf].dtype)
-    return step, first_rms.at[places].set(limit.astype(first_rms.dtype))
+    return step, first_rms.at[places].set(first.astype(first_rms.dtype))

@@ -116,7 +116,7 @@ def update(
     if own_params is not None and (held := holding.find(plan)):
         step, first_rms = _sharding.automatic(
             functools.partial(holding.pull, held),
-            *(step, plan.leaves(own_params), first_rms, fractions),
+            *(step, plan.leaves(own_params), first_rms, fractions, state.step),
             like=(step, first_rms),
         )
 

@@ -10,7 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_lite._blocks.base import Block
-from kfac_lite._optimizer.rules.base import Measured, Preconditioner, Rule, RuleState
+from kfac_lite._optimizer.rules.base import (
+    Hold,
+    Measured,
+    Preconditioner,
+    Rule,
+    RuleState,
+)
 from kfac_lite._optimizer.rules.orthogonal import Orthogonal
 from kfac_lite._optimizer.rules.polar import Polar
 from kfac_lite._optimizer.rules.rms import Rms
@@ -26,7 +32,7 @@ _ANNEALING = ("A", 8, 0.25), ("G", 32, 1)
 _ANNEALING_STEPS = 50
 _SCARCEST = 2
 _NARROWEST = 1 / 8
-_FIRM, _LOOSE = 0.5, 0.02
+_FIRM, _LOOSE = Hold(room=1, strength=0.5), Hold(room=2, strength=0.02)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +86,7 @@ class Auto(Rule):
         return _TABLE_MULTIPLE if is_table and layer.normalised and layer.hidden else 1
 
     @classmethod
-    def holding(cls, layer: Layer) -> float:
+    def hold(cls, layer: Layer) -> Hold:
         # Any other weight may need to grow several times over, to fit its data.
         return _FIRM if layer.before_norm and layer.kind != "embedding" else _LOOSE
 

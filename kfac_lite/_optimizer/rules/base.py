@@ -31,6 +31,18 @@ class Preconditioner(Protocol):
         """Returns ``Rᵀ x``."""
 
 
+class Hold(NamedTuple):
+    """How `holding` treats a matrix.
+
+    Attributes:
+        room: The multiple of its first size that it may grow to freely, early on.
+        strength: The largest pull beyond that, as a fraction of a full step.
+    """
+
+    room: float
+    strength: float
+
+
 class Measured(NamedTuple):
     """What is known of a stack of layers when their damping is chosen.
 
@@ -81,9 +93,9 @@ class Rule:
         return 1
 
     @classmethod
-    def holding(cls, layer: Layer) -> float:
-        """Returns how strongly a matrix is pulled back to its size: see `holding`."""
-        return 0
+    def hold(cls, layer: Layer) -> Hold | None:
+        """Returns how a layer's matrices are kept from growing, if they are."""
+        return None
 
     @property
     def whitens(self) -> bool:
