@@ -16,7 +16,8 @@ from kfac_lite.linalg._common import nonzero
 RowFunction = Callable[[Array, Array, Array | None], Any]
 
 # Bounds the memory of rows that have to be built, such as a convolution's patches.
-ENTRIES_AT_ONCE = 2**24
+# Past it they are summed in a loop, which makes a GPU wait for the host on every step.
+ENTRIES_AT_ONCE = 2**26
 
 
 class Dense(Block):

@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from kfac_lite import _sharding
 from kfac_lite._tracing.jaxprs import shape_of
 
-_MOST_PATCH_ENTRIES = 2**24
+_MOST_PATCH_ENTRIES = 2**26
 _LARGEST_WINDOW = 27
 
 
