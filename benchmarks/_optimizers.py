@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -169,11 +170,12 @@ def _ours(losses: Any, **fixed: Any) -> Contestant:
 
 
 def _accumulating(multi_steps: bool) -> Contestant:
-    """Takes each batch in four parts, by the documented recipe or by `MultiSteps`."""
+    """Takes each batch in up to four parts, by the documented recipe or by `MultiSteps`."""
 
     def build(job: Job, rate: optax.Schedule, decay: Any, options: Options) -> Method:
         loss_fn = functools.partial(job.loss, kfac_lite.losses)
-        size = len(jax.tree.leaves(job.example_batch)[0]) // _MICRO_BATCHES
+        examples = len(jax.tree.leaves(job.example_batch)[0])
+        size = examples // math.gcd(examples, _MICRO_BATCHES)
 
         def first(batch: Any) -> Any:
             return jax.tree.map(lambda x: x[:size], batch)
@@ -182,7 +184,7 @@ def _accumulating(multi_steps: bool) -> Contestant:
         tx = kfac_lite.kfac(
             rate, loss_fn, example, weight_decay=decay, mask=matrices_only, **options
         )
-        multi = optax.MultiSteps(tx, _MICRO_BATCHES)
+        multi = optax.MultiSteps(tx, examples // size)
 
         def by_recipe(params: Any, state: Any, batch: Any, *_: Any) -> Any:
             grads = kfac_lite.accumulators.mean_over_chunks(

@@ -296,3 +296,17 @@ def test_a_sharded_state_serves_replicated_parameters(level):
     toys.assert_close(params, arrangements.on_one_device(level))
     assert all(x.sharding.is_fully_replicated for x in jax.tree.leaves(params))
     assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, start)
+
+
+def test_layers_that_narrow_by_different_amounts_share_a_stack():
+    params = shapes(a=(32, 28), b=(28, 24), c=(24, 20), head=(20, 3))
+
+    def loss_fn(p, x):
+        return losses.l2_loss(
+            functools.reduce(lambda x, w: jnp.tanh(x @ w), p.values(), x)
+        ).sum()
+
+    state = jax.eval_shape(
+        kfac_lite.kfac(1e-2, loss_fn, jnp.ones((2, 32))).init, params
+    )
+    assert [len(x["A"]) for x in state.cache.inverses.values()] == [3, 1]

@@ -108,11 +108,16 @@ def find(
     # The square root of 0 has no derivative, and a step may be differentiated.
     rms = jnp.where(squares > 0, jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)
     each = list(zip((group.rule for group in groups), states, spans))
+    lengths = [
+        rule.length(state, rms[span], damping)
+        * group.each([x.rule.step_multiple for x in group.entries]).astype(rms.dtype)
+        for group, (rule, state, span) in zip(groups, each)
+    ]
     return Directions(
         groups,
         magnitudes,
         stacks,
-        [rule.length(state, rms[span], damping) for rule, state, span in each],
+        lengths,
         [rule.activity(state, total[span]) for rule, state, span in each],
         rules,
     )

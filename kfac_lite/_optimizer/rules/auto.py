@@ -47,7 +47,6 @@ class Auto(Rule):
         inner: The rule that gives the direction.
         multiple: What the user's damping is multiplied by.
         anneals: Whether the damping also falls with the steps.
-        narrowing: What the step is multiplied by.
     """
 
     splits_factors = always_quick = True
@@ -55,7 +54,6 @@ class Auto(Rule):
     inner: Rule
     multiple: float = 1
     anneals: bool = False
-    narrowing: float = 1
 
     @classmethod
     def choose(cls, block: Block, layer: Layer, estimator: str) -> Rule | None:
@@ -76,7 +74,9 @@ class Auto(Rule):
         if noisy:
             return cls(inner.powers, inner, _HEAVY_DAMPING)
         narrowing = min(max(outputs / inputs, _NARROWEST), 1) if layer.hidden else 1
-        return cls(inner.powers, inner, 1, estimator != "empirical", narrowing)
+        return cls(
+            inner.powers, inner, 1, estimator != "empirical", step_multiple=narrowing
+        )
 
     @classmethod
     def adam_multiple(cls, layer: Layer) -> float:
@@ -120,6 +120,3 @@ class Auto(Rule):
         magnitude: Array,
     ) -> tuple[Array, RuleState]:
         return self.inner.apply(state, preconditioner, momentum, magnitude)
-
-    def length(self, state: RuleState, rms: Array, damping: Array) -> Array:
-        return self.narrowing * super().length(state, rms, damping)

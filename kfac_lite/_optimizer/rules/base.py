@@ -70,6 +70,8 @@ class Rule:
     Attributes:
         powers: The power of each factor in the preconditioner. A factor whose power
             is 0 is neither measured nor stored.
+        step_multiple: What the step is multiplied by. Layers that differ in nothing
+            else still share a stack.
     """
 
     # Whether the step's length comes from the curvature. Such a rule needs the true
@@ -81,6 +83,9 @@ class Rule:
     always_quick: ClassVar[bool] = False
 
     powers: tuple[float, ...]
+    step_multiple: float = dataclasses.field(
+        default=1, compare=False, repr=False, kw_only=True
+    )
 
     @classmethod
     def choose(cls, block: Block, layer: Layer, estimator: str) -> "Rule | None":
