@@ -19,10 +19,11 @@ import kfac_lite
 
 pytestmark = pytest.mark.filterwarnings("ignore:These matrices", "ignore:Sharding info")
 FORMAT_1 = Path(__file__).parent / "state_format_1"
+FORMAT_2 = Path(__file__).parent / "state_format_2"
 
 
-def read(name):
-    return serialization.msgpack_restore((FORMAT_1 / f"{name}.msgpack").read_bytes())
+def read(name, folder=FORMAT_1):
+    return serialization.msgpack_restore((folder / f"{name}.msgpack").read_bytes())
 
 
 @functools.cache
@@ -79,6 +80,24 @@ def test_a_default_run_opens_whole_and_goes_on_without_a_spike(name):
     assert 0.3 < np.linalg.norm(moved) / np.linalg.norm(released) < 2
     batch = jax.tree.map(lambda *x: np.concatenate(x), *map(runs.make_batch, range(9)))
     assert runs.loss_at(2)(got, batch) < 1.1 * runs.loss_at(2)(want, batch) + 1e-3
+
+
+@pytest.mark.parametrize("name", runs.FIXED | runs.IMPROVING)
+def test_the_sample_of_format_2_opens_whole(name):
+    stored = read("saved", FORMAT_2)[name]
+    tx = (runs.FIXED | runs.IMPROVING)[name]()
+    run = kfac_lite.restore(runs.start(tx), stored)
+    found = traverse_util.flatten_dict(as_dict(run))
+    for path, x in traverse_util.flatten_dict(stored).items():
+        if "cache" not in path:
+            np.testing.assert_array_equal(found[path], x, str(path))
+    if name == "natural ekfac":  # Its state has every part.
+        got = runs.trainer(tx)(run, SAVED_AT, ENDS_AT)["params"]
+        moved, want = (
+            toys.flat(x) - toys.flat(stored["params"])
+            for x in (got, read("reached", FORMAT_2)[name])
+        )
+        toys.assert_close(moved, want, 2e-3)
 
 
 def test_layers_of_one_shape_get_their_own_eigenbases_and_activity():

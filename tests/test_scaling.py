@@ -309,4 +309,4 @@ def test_layers_that_narrow_by_different_amounts_share_a_stack():
     state = jax.eval_shape(
         kfac_lite.kfac(1e-2, loss_fn, jnp.ones((2, 32))).init, params
     )
-    assert [len(x["A"]) for x in state.cache.inverses.values()] == [3, 1]
+    assert [len(x["A"]) for x in state[0].cache.inverses.values()] == [3, 1]
