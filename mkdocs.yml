@@ -46,6 +46,7 @@ nav:
       - fine-tuning.md
       - distributed.md
       - science.md
+      - libraries.md
       - tuning.md
       - examples.md
       - utilities.md
@@ -54,7 +55,8 @@ nav:
       - models.md
       - mathematics.md
       - benchmarks.md
-      - Results on a CPU: results/small/results.md
+      - Results on a GPU: results/full/results.md
+      - Costs on a CPU: results/small/results.md
   - Reference:
       - api.md
       - api-utilities.md

@@ -170,7 +170,7 @@ def _ours(losses: Any, **fixed: Any) -> Contestant:
 
 
 def _accumulating(multi_steps: bool) -> Contestant:
-    """Takes each batch in up to four parts, by the documented recipe or by `MultiSteps`."""
+    """Takes a batch in up to four parts, by the manual's recipe or by `MultiSteps`."""
 
     def build(job: Job, rate: optax.Schedule, decay: Any, options: Options) -> Method:
         loss_fn = functools.partial(job.loss, kfac_lite.losses)

@@ -7,16 +7,15 @@ from typing import Any
 from benchmarks import _leads, _optimizers
 from examples import _figures
 
-_RIVALS = {
-    "over AdamW": (["adam"], "#999999"),
-    "over the best of NorMuon and SOAP": (_optimizers.MATRIX_PEERS, "#0072b2"),
-}
+_RIVALS = (["adam"], "#999999"), (_optimizers.MATRIX_PEERS, "#0072b2")
 
 
 def races(records: Sequence[dict[str, Any]], path: Path) -> None:
     with _figures.drawing(path, (7.5, 1.4 + 0.5 * len(records))) as figure:
         panel = figure.subplots()
-        for row, (label, (peers, colour)) in enumerate(_RIVALS.items()):
+        for row, (peers, colour) in enumerate(_RIVALS):
+            raced = [x for x in peers if any(x in r["optimizers"] for r in records)]
+            label = f"over {' or '.join(raced)}" if raced else None
             panel.barh(0, 0, left=1, color=colour, label=label)
             for place, record in enumerate(records):
                 if lead := _leads.over(record, "kfac", peers):

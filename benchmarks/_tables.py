@@ -113,7 +113,9 @@ def _details(name: str, row: Record) -> list[Any]:
     settings = best["values"] | best.get("options", {})
     return [
         _code(name),
-        figure(1000 * row.get("step_seconds", _leads.pace(row["runs"]))),
+        figure(
+            1000 * row.get("step_seconds", _leads.pace(row["runs"] or row["tuning"]))
+        ),
         figure(row["compile_seconds"]),
         figure((row["memory_bytes"] or 0) / 2**20),
         f"{len(lengths)}{'' if row['finished_tuning'] else '+'}",

@@ -43,7 +43,8 @@ def draw(folder: Path) -> None:
                 f"{paths[name]} is not a result of these benchmarks ({error!r}). "
                 "Move it away, or run that benchmark again."
             ) from error
-    summary = [_tables.league(list(races.values()))] if races else []
+    raced = [x for x in races.values() if x["optimizers"].get("kfac", {}).get("runs")]
+    summary = [_tables.league(raced)] if raced else []
     text = "\n\n".join(["# Results", *summary, *sections]) + "\n"
     _files.write_whole(folder / "results.md", text.encode())
     _cli.say(f"\n{text}\nWrote {folder / 'results.md'}")
@@ -53,7 +54,7 @@ def draw(folder: Path) -> None:
                 "The plot needs matplotlib. Run `pip install -e '.[examples]'`, then "
                 f"`python -m benchmarks.report --output={folder}`."
             )
-        _plot.races(list(races.values()), folder / "races.png")
+        _plot.races(raced, folder / "races.png")
 
 
 def main(argv: Sequence[str]) -> None:

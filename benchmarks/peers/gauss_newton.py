@@ -1,7 +1,4 @@
-"""The exact Gauss-Newton step for a sum of squares, with a line search.
-
-The search along a grid is that of Müller and Zeinhofer (2023).
-"""
+"""The exact Gauss-Newton step for a sum of squares, with a line search on a grid."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""SPRING (Goldshlager, Abrahamsen and Lin, 2024), for variational Monte Carlo.
+"""SPRING (arXiv 2401.10190), for variational Monte Carlo.
 
 It solves for the exact natural gradient in the space of the walkers, and of all the
 solutions takes the one nearest to the step before.

@@ -120,7 +120,7 @@ def _spring(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
         direction = spring.direction(
             scores, centred, state[0], values["damping"], values["momentum"]
         )
-        # The paper limits each step's squared length to 1e-3.
+        # Its norm constraint keeps a step's squared length within 1e-3.
         rate = jnp.minimum(
             _rate(values)(state[1]), 1e-3**0.5 / jnp.linalg.norm(direction)
         )
