@@ -273,3 +273,13 @@ def test_a_step_never_calls_the_host(level):
     tx = toys.optimizer(level)
     step = jax.make_jaxpr(toys.make_step(tx))(PARAMS, tx.init(PARAMS), BATCH)
     assert "cond" in str(step) and "callback" not in str(step)
+
+
+def test_the_swap_takes_params_that_hold_more_than_is_trained():
+    """Equinox's users pass the whole model, with its functions."""
+    grads = {"w": jnp.ones((3, 2)), "activation": None}
+    tx = kfac_lite.kfac(1e-2)
+    model = {"w": 3 * grads["w"], "activation": jnp.tanh}
+    updates, state = tx.update(grads, tx.init(grads), model)
+    assert (updates["w"] < 0).all()
+    np.testing.assert_allclose(state[0].first_rms, 3, rtol=1e-6)

@@ -131,6 +131,18 @@ def _packed(batch: Any) -> Packed:
         ) from error
 
 
+def trained(grads: PyTree, params: Any) -> list[Any] | None:
+    """Returns the parameter for each gradient, or None if `params` lacks one.
+
+    `params` may hold more, as a whole Equinox model does.
+    """
+    by_name = dict(zip(parameters.names(params), jax.tree.leaves(params)))
+    pairs = list(zip(parameters.names(grads), jax.tree.leaves(grads)))
+    if all(k in by_name and np.shape(by_name[k]) == np.shape(x) for k, x in pairs):
+        return [by_name[name] for name, _ in pairs]
+    return None
+
+
 def make_plan(options: Options, own: PyTree, params: PyTree, batch: Packed) -> Plan:
     return budget.fit(planning.make(options, own, params, batch))
 

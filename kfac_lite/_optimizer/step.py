@@ -66,9 +66,9 @@ def update(
     state: KfacState,
     params: PyTree,
     batch: Packed,
-    own_params: PyTree | None,
+    weights: list[Array] | None,
 ) -> tuple[PyTree, KfacState]:
-    """`params` is what the loss takes, and `own_params` what the caller trains."""
+    """`params` is what the loss takes, and `weights` has one for each gradient."""
     arguments.check_axes(options, (params, batch))
     moments = state.first_moment.value
     shapes = [jnp.shape(x) for x in jax.tree.leaves(moments)]
@@ -113,12 +113,13 @@ def update(
         *(damping, numbers.norm_constraint, state.step),
         like=({i: gradient[i] for i in plan.shapes}, first_rms, stored.rules, usual),
     )
-    if own_params is not None and (held := holding.find(plan)):
+    if weights is not None and (held := holding.find(plan)):
         step, first_rms = _sharding.automatic(
             functools.partial(holding.pull, held),
-            *(step, plan.leaves(own_params), first_rms, fractions, state.step),
+            *(step, plan.leaves(weights), first_rms, fractions, state.step),
             like=(step, first_rms),
         )
+        first_rms = jnp.where(ok, first_rms, state.first_rms)
 
     # XLA merges GPU kernels that read the same array, unless it is a scalar. With the
     # flag in a pair, the kernel that moves a parameter also stores its momentum.

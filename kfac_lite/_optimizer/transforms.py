@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from kfac_lite._optimizer import migration, options, pytrees, step
-from kfac_lite._optimizer.arguments import Arguments
+from kfac_lite._optimizer.arguments import Arguments, trained
 from kfac_lite._optimizer.state import KfacState, counter, saturating_add
 from kfac_lite._tracing import parameters
 from kfac_lite._tracing.loss import LossFn
@@ -72,8 +72,9 @@ def kfac(
             "orthogonal" does so half way, where the momentum is white. "natural" is
             the textbook step, not rescaled. "auto" is "orthogonal" for convolutions
             and for the hidden layers of a model with normalisation layers, and "rms"
-            for other layers. It scales the damping to suit each, and fits the factors
-            into a memory budget. Only "auto" may change between releases.
+            for other layers. It scales the damping to suit each, fits the factors into
+            a memory budget, and pulls back a weight that has outgrown its first size.
+            Only "auto" may change between releases.
         norm_constraint: For "natural": the largest squared Fisher norm of a step,
             before the learning rate multiplies it. May be a schedule.
         absolute_damping: For "natural": whether `damping` is added to the curvature
@@ -202,7 +203,7 @@ def _scale_by_kfac(given: Mapping[str, Any]) -> optax.GradientTransformationExtr
         )
         empty = arguments.is_empty(batch)
         packed = arguments.blank_batch() if empty else packed
-        given = updates, state, whole, packed, params
+        given = updates, state, whole, packed, trained(updates, params)
         return step.update(for_model, not empty, now, *given)
 
     return optax.GradientTransformationExtraArgs(init, update)
