@@ -63,7 +63,9 @@ def test_init_needs_only_shapes(level):
 def test_the_swap_needs_params_only_for_weight_decay():
     tx = kfac_lite.kfac(1e-2)
     state = tx.init(PARAMS)
-    toys.assert_same(tx.update(GRADS, state)[0], tx.update(GRADS, state, PARAMS)[0])
+    updates, (own, *rest) = tx.update(GRADS, state, PARAMS)
+    own = own._replace(first_rms=state[0].first_rms)  # Only `params` can show this.
+    toys.assert_same(tx.update(GRADS, state), (updates, (own, *rest)))
     with pytest.raises(ValueError, match="`params` is missing"):
         kfac_lite.kfac(1e-2, weight_decay=0.1).update(GRADS, state)
 

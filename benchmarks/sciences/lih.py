@@ -4,7 +4,6 @@ The small size is helium. Everyone has the example's network, sampler and clippi
 """
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,10 +15,8 @@ from jax.flatten_util import ravel_pytree
 import kfac_lite
 from benchmarks import _optimizers
 from benchmarks.peers import spring
-from benchmarks.sciences.problem import Entrant, Problem, Program
+from benchmarks.sciences.problem import Entrant, Problem, Program, Values, rate
 from examples import vmc
-
-Values = Mapping[str, Any]
 
 
 def load(size: str) -> Problem:
@@ -64,13 +61,9 @@ def load(size: str) -> Problem:
     return Problem(metric, vmc.CHEMICAL_ACCURACY, entrants, program, score)
 
 
-def _rate(values: Values) -> optax.Schedule:
-    return _optimizers.schedule(values["learning_rate"], values["steps"])
-
-
 def _kfac(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
     tx = kfac_lite.kfac(
-        _rate(values), problem.fisher, problem.example, damping=values["damping"]
+        rate(values), problem.fisher, problem.example, damping=values["damping"]
     )
     return tx.init, vmc.with_optax(problem, tx)
 
@@ -87,7 +80,7 @@ def _kfac_jax(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
     optimizer = kfac_jax.Optimizer(
         jax.value_and_grad(loss_fn),
         l2_reg=0.0,
-        learning_rate_schedule=_rate(values),
+        learning_rate_schedule=rate(values),
         momentum_schedule=lambda step: 0.0,
         damping_schedule=lambda step: values["damping"],
         norm_constraint=values["norm_constraint"],
@@ -121,9 +114,9 @@ def _spring(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
             scores, centred, state[0], values["damping"], values["momentum"]
         )
         # Its norm constraint keeps a step's squared length within 1e-3.
-        rate = jnp.minimum(
-            _rate(values)(state[1]), 1e-3**0.5 / jnp.linalg.norm(direction)
+        length = jnp.minimum(
+            rate(values)(state[1]), 1e-3**0.5 / jnp.linalg.norm(direction)
         )
-        return unravel(flat + rate * direction), (direction, state[1] + 1)
+        return unravel(flat + length * direction), (direction, state[1] + 1)
 
     return init, update

@@ -6,7 +6,6 @@ the error that they report for K-FAC.
 
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -17,10 +16,8 @@ from jax.flatten_util import ravel_pytree
 
 from benchmarks import _optimizers
 from benchmarks.peers import _matrices, gauss_newton, soap
-from benchmarks.sciences.problem import Entrant, Problem, Program
+from benchmarks.sciences.problem import Entrant, Problem, Program, Values, rate
 from examples import pinn
-
-Values = Mapping[str, Any]
 
 
 def load(size: str) -> Problem:
@@ -39,9 +36,8 @@ def load(size: str) -> Problem:
         return with_optax(name, pinn.make_optimizer(name, problem, config, 1))
 
     def scheduled(direction: Any, values: Values) -> tuple[Any, Any]:
-        rate = _optimizers.schedule(values["learning_rate"], values["steps"])
         return with_optax(
-            "", optax.chain(direction, optax.scale_by_learning_rate(rate))
+            "", optax.chain(direction, optax.scale_by_learning_rate(rate(values)))
         )
 
     def with_soap(values: Values) -> tuple[Any, Any]:

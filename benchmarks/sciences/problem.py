@@ -4,7 +4,16 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from benchmarks._optimizers import Knob
+import optax
+
+from benchmarks._optimizers import Knob, schedule
+
+# What a run is tuned by, and its number of "steps".
+Values = Mapping[str, Any]
+
+
+def rate(values: Values) -> optax.Schedule:
+    return schedule(values["learning_rate"], values["steps"])
 
 
 class Entrant(NamedTuple):
@@ -17,7 +26,7 @@ class Entrant(NamedTuple):
         start: The first values to try. One that is no knob is searched by factors.
     """
 
-    build: Callable[[Mapping[str, Any]], tuple[Any, Any]]
+    build: Callable[[Values], tuple[Any, Any]]
     steps: int
     start: dict[str, float]
     knobs: Mapping[str, Knob] = {}
@@ -26,7 +35,7 @@ class Entrant(NamedTuple):
 class Program(NamedTuple):
     """`start(seed, values)` gives a carry, which `step` maps to the next one."""
 
-    start: Callable[[int, Mapping[str, Any]], Any]
+    start: Callable[[int, Values], Any]
     step: Callable[[Any], Any]
 
 

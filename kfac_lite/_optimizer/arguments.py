@@ -136,11 +136,12 @@ def trained(grads: PyTree, params: Any) -> list[Any] | None:
 
     `params` may hold more, as a whole Equinox model does.
     """
-    by_name = dict(zip(parameters.names(params), jax.tree.leaves(params)))
-    pairs = list(zip(parameters.names(grads), jax.tree.leaves(grads)))
-    if all(k in by_name and np.shape(by_name[k]) == np.shape(x) for k, x in pairs):
-        return [by_name[name] for name, _ in pairs]
-    return None
+    try:
+        places = parameters.locate(grads, params)
+    except ValueError:
+        return None
+    leaves = jax.tree.leaves(params)
+    return [leaves[i] for i in places]
 
 
 def make_plan(options: Options, own: PyTree, params: PyTree, batch: Packed) -> Plan:

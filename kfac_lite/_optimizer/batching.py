@@ -161,6 +161,11 @@ def row_means(groups: Sequence[Group], stacks: Sequence[Array]) -> Array:
     for group, x in zip(groups, stacks):
         sizes = group.each([math.prod(entry.block.dims) for entry in group.entries])
         rows.append(x.sum(range(2, x.ndim)) / sizes[:, None].astype(x.dtype))
+    return join_padded(rows)
+
+
+def join_padded(rows: Sequence[Array]) -> Array:
+    """Joins stacks of vectors, and extends the shorter ones with zeros."""
     longest = max(x.shape[1] for x in rows)
     return join([pad(x, [longest]) for x in rows])
 

@@ -16,6 +16,7 @@ from kfac_lite._optimizer.devices import Devices
 from kfac_lite._optimizer.plan import Leaves, Plan
 from kfac_lite._optimizer.preconditioners import Stored
 from kfac_lite._optimizer.rules.base import RuleState
+from kfac_lite.linalg._common import safe_sqrt
 
 # Momentum that is this small beside its partner's is what remains of a frozen gradient.
 _FROZEN = 1e-14
@@ -104,9 +105,7 @@ def find(
         stacks.append(x)
         states.append(state)
         rules |= group.unstack(state, stored.rules)
-    squares = batching.row_means(groups, [x * x for x in stacks]).sum(1)
-    # The square root of 0 has no derivative, and a step may be differentiated.
-    rms = jnp.where(squares > 0, jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)
+    rms = safe_sqrt(batching.row_means(groups, [x * x for x in stacks]).sum(1))
     each = list(zip((group.rule for group in groups), states, spans))
     lengths = [
         rule.length(state, rms[span], damping)

@@ -18,7 +18,7 @@ from kfac_lite._optimizer import batching
 from kfac_lite._optimizer.plan import Leaves, Plan
 from kfac_lite._optimizer.rules.base import STEP_RMS, Hold
 from kfac_lite._tracing.layout import Layout
-from kfac_lite.linalg._common import join, nonzero
+from kfac_lite.linalg._common import nonzero, safe_sqrt
 
 # Each limit grows as the root of 1 + steps over this. At a constant rate only growth
 # quietens the noise, and a long run without any ends at many times the loss.
@@ -84,9 +84,7 @@ def pull(
     wide = {x.leaf: weights[x.leaf].astype(first_rms.dtype) for x in held}
     # All the matrices share the kernel that sums over their rows.
     rows = [x.take(jnp.square(wide[x.leaf])).mean(2) / x.shape[1] for x in held]
-    longest = max(x.shape[1] for x in held)
-    squares = join([batching.pad(x, [longest]) for x in rows]).sum(1)
-    rms = jnp.where(squares > 0, jnp.sqrt(nonzero(squares)), 0)
+    rms = safe_sqrt(batching.join_padded(rows).sum(1))
 
     # A weight that starts at zero may grow to the usual size of an initialisation.
     usual = np.repeat([x.shape[1] ** -0.5 for x in held], counts)

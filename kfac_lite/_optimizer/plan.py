@@ -92,7 +92,7 @@ class Plan:
 
     def passes(self, entry: Entry) -> int:
         """Returns how many backward passes count each of a layer's rows."""
-        if self.model is None or entry.layer.unmarked or self.estimator == "empirical":
+        if self.model is None or entry.layer.unmarked:
             return 1
         return likelihood.passes(self.estimator, self.model)
 

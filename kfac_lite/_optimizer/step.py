@@ -42,12 +42,11 @@ def init(plan: Plan, params: PyTree, numbers: Hyperparameters) -> KfacState:
 
     def build(seed: Any, damping: Any) -> dict[str, Any]:
         usual = UsualActivity(jnp.zeros(count, plan.dtype), jnp.zeros(count, jnp.int32))
-        own: dict[str, Any] = {
+        return refresh.initial(plan, seed, damping) | {
             "usual_activity": usual,
             "first_rms": jnp.zeros(count, plan.dtype),
+            "weight": jnp.zeros((), plan.dtype),
         }
-        own["weight"] = jnp.zeros((), plan.dtype)
-        return refresh.initial(plan, seed, damping) | own
 
     fields = allocate(
         build, params, jnp.asarray(numbers.seed, jnp.uint32), numbers.damping

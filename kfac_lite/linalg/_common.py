@@ -72,6 +72,11 @@ def nonzero(x: Array) -> Array:
     return jnp.where(x == 0, 1, x)
 
 
+def safe_sqrt(x: Array) -> Array:
+    """A square root whose derivative at 0 is 0, since a step may be differentiated."""
+    return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)
+
+
 def drop_rounding_noise(values: Array) -> Array:
     """Zeroes the eigenvalues that rounding cannot tell from zero."""
     cutoff = 8 * values.shape[-1] ** 0.5 * jnp.finfo(values.dtype).eps
