@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from kfac_lite.linalg._sharing import share_calls
+
 
 def stacked(
     init: Callable[[Array], Any],
     update: Callable[[Array, Any, Array], tuple[Array, Any]],
+    finish: Callable[[Array, Any], tuple[Array, Any]] | None = None,
 ) -> optax.GradientTransformation:
     """Runs a rule once for all kernels of a shape, as ``(count, inputs, outputs)``.
 
@@ -20,6 +23,7 @@ def stacked(
         init: Maps a stack of parameters to its state.
         update: Maps a stack of gradients, its state and the step's number, from 1, to
             the step and the new state.
+        finish: If it is given, the step is orthogonalised, and this completes it.
     """
 
     def stacks(tree: Any) -> tuple[list[list[int]], list[Array]]:
@@ -36,19 +40,28 @@ def stacked(
         return jnp.zeros((), jnp.int32), [init(x) for x in stacks(params)[1]]
 
     def update_all(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        count, states = state[0] + 1, []
+        count, (members, joined) = state[0] + 1, stacks(grads)
+        done = [update(x, own, count) for x, own in zip(joined, state[1])]
+        if finish:
+            even = _orthogonalize_all([x for x, _ in done])
+            done = [finish(x, own) for x, (_, own) in zip(even, done)]
         leaves, treedef = jax.tree.flatten(grads)
-        for members, stack, own in zip(*stacks(grads), state[1]):
-            steps, own = update(stack, own, count)
-            states.append(own)
-            for i, step in zip(members, steps):
+        for each, (steps, _) in zip(members, done):
+            for i, step in zip(each, steps):
                 leaves[i] = step.reshape(leaves[i].shape)
-        return jax.tree.unflatten(treedef, leaves), (count, states)
+        return jax.tree.unflatten(treedef, leaves), (count, [own for _, own in done])
 
     return optax.GradientTransformation(init_all, update_all)
 
 
-def orthogonalize(x: Array) -> Array:
+def _orthogonalize_all(stacks: list[Array]) -> list[Array]:
+    """On an accelerator small stacks share their kernels, just as ours do."""
+    if jax.default_backend() == "cpu":
+        return [_orthogonalize(x) for x in stacks]
+    return share_calls(_orthogonalize, stacks)
+
+
+def _orthogonalize(x: Array) -> Array:
     """Muon's five Newton-Schulz steps (Jordan et al., 2024), in half precision."""
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     x = (x / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-30)).astype(dtype)

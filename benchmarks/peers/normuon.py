@@ -16,11 +16,9 @@ def scale_by_normuon(momentum: Any) -> optax.GradientTransformation:
     def init(stack: Array) -> Array:
         return jnp.zeros_like(stack[:, :1])
 
-    def update(stack: Array, scales: Array, count: Array) -> tuple[Array, Array]:
-        x = _matrices.orthogonalize(stack)
+    def finish(x: Array, scales: Array) -> tuple[Array, Array]:
         scales = _DECAY * scales + (1 - _DECAY) * jnp.mean(x * x, 1, keepdims=True)
         return _matrices.at_adams_size(x * jax.lax.rsqrt(scales + 1e-20)), scales
 
-    return optax.chain(
-        optax.trace(momentum, nesterov=True), _matrices.stacked(init, update)
-    )
+    even = _matrices.stacked(init, lambda x, scales, count: (x, scales), finish)
+    return optax.chain(optax.trace(momentum, nesterov=True), even)

@@ -51,13 +51,14 @@ def scale_by_soap(
         x = _rotate(first, bases) / (1 - momentum**count)
         x /= jnp.sqrt(second / (1 - _DECAY**count)) + 1e-8
         x = _rotate(x, {axis: basis.mT for axis, basis in bases.items()})
-        if orthogonal:
-            x = _matrices.at_adams_size(_matrices.orthogonalize(x))
         # As in the paper, the first gradient only sets the bases: it is diagonal there.
         started = count > 1
         return x * started, _State(first, second * started, factors, bases)
 
-    return _matrices.stacked(init, update)
+    def finish(x: Array, state: _State) -> tuple[Array, _State]:
+        return _matrices.at_adams_size(x), state
+
+    return _matrices.stacked(init, update, finish if orthogonal else None)
 
 
 def _rotate(x: Array, bases: dict[int, Array]) -> Array:

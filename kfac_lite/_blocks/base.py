@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -171,15 +171,24 @@ class Block:
 
 
 def second_moment(
-    rows: Array, factor: Factor, precision: jax.lax.PrecisionLike
+    rows: Array, factor: Factor, dtype: Any, precision: jax.lax.PrecisionLike
 ) -> Array:
-    """Sums those outer products of ``(stack, rows, n)`` that `factor` keeps."""
+    """Sums those outer products of ``(stack, rows, n)`` that `factor` keeps.
+
+    The sums have `dtype`. Products of bfloat16 numbers are exact in float32, so such
+    rows are multiplied as they are.
+    """
+    if factor.diagonal or (rows.dtype, dtype) != (jnp.bfloat16, jnp.float32):
+        rows = rows.astype(dtype)
     if factor.diagonal:
         return jnp.square(rows).sum(1)
+    spec = "sri,srj->sij"
     if factor.width:
         padding = [(0, 0), (0, 0), (0, -rows.shape[2] % factor.width)]
         rows = jnp.pad(rows, padding).reshape(
             *rows.shape[:2], factor.pieces, factor.width
         )
-        return jnp.einsum("srpi,srpj->spij", rows, rows, precision=precision)
-    return jnp.einsum("sri,srj->sij", rows, rows, precision=precision)
+        spec = "srpi,srpj->spij"
+    return jnp.einsum(
+        spec, rows, rows, precision=precision, preferred_element_type=dtype
+    )

@@ -68,7 +68,7 @@ class Dense(Block):
             rows = jnp.full(use.groups, g.shape[1]) if mask is None else mask.sum(1)
             return {
                 **self._input_moment(use, a, precision),
-                "G": second_moment(g.astype(self.dtype), self.factors[1], precision),
+                "G": second_moment(g, self.factors[1], self.dtype, precision),
                 "rows": rows.astype(self.dtype),
             }
 
@@ -116,18 +116,19 @@ class Dense(Block):
     def _input_moment(
         self, use: Use, a: Array, precision: jax.lax.PrecisionLike
     ) -> Factors:
-        factor = self.factors[0]
-        if self.bias is None or not factor.full:
-            return {"A": second_moment(self.augmented(use, a), factor, precision)}
+        factor, scale = self.factors[0], use.piece.scale
+        if self.bias is not None and not factor.full:
+            rows = self.augmented(use, a)
+            return {"A": second_moment(rows, factor, self.dtype, precision)}
+        moment = {"A": second_moment(a, factor, self.dtype, precision) * scale**2}
+        if self.bias is None:
+            return moment
         # The bias is measured apart: a column of ones would misalign the product.
-        a, one = a.astype(self.dtype), use.bias.scale if use.bias else 0
+        one = use.bias.scale if use.bias else 0
         corner = jnp.full((len(a), 1), a.shape[1] * one**2, self.dtype)
         # Fused into the concatenation, each column would be summed by one GPU thread.
-        edge = jax.lax.optimization_barrier(a.sum(1)) * (use.piece.scale * one)
-        return {
-            "A": second_moment(a, factor, precision) * use.piece.scale**2,
-            kronecker.BIAS: jnp.concatenate([edge, corner], 1),
-        }
+        edge = jax.lax.optimization_barrier(a.astype(self.dtype).sum(1)) * (scale * one)
+        return moment | {kronecker.BIAS: jnp.concatenate([edge, corner], 1)}
 
     def _pair_squares(
         self,

@@ -28,7 +28,7 @@ class Tnt(Block):
         x = self.take({self.leaf: gradient})
         return {
             f.name: second_moment(
-                jnp.moveaxis(x, axis, -1).reshape(1, -1, f.size), f, precision
+                jnp.moveaxis(x, axis, -1).reshape(1, -1, f.size), f, x.dtype, precision
             )
             for axis, f in enumerate(self.factors, 1)
         }

@@ -69,10 +69,12 @@ def factors(block: Dense, terms: Sequence[Factors]) -> list[Factors]:
     """Returns one backward pass's sums, in the form that `Dense.measure` has."""
     found = []
     for a, g in map(_rows, terms):
-        moment = second_moment(a, block.factors[0], "highest")
-        sums = {"A": moment, "G": second_moment(g, block.factors[1], "highest")}
+        sums = {
+            factor.name: second_moment(rows, factor, block.dtype, "highest")
+            for rows, factor in zip((a, g), block.factors)
+        }
         if block.bias and block.factors[0].full:
-            sums |= {"A": moment[:, :-1, :-1], kronecker.BIAS: moment[:, -1]}
+            sums |= {"A": sums["A"][:, :-1, :-1], kronecker.BIAS: sums["A"][:, -1]}
         found.append(sums | {"rows": jnp.full(block.stack, a.shape[1], block.dtype)})
     return found
 

@@ -42,6 +42,10 @@ class Devices:
             mesh = None
         return cls(axes, mesh, *state.sharded)
 
+    @property
+    def several(self) -> bool:
+        return bool(self.axes or self.mesh)
+
     def momenta(self, x: Array) -> Array:
         """Lays out a stack of momenta or of steps."""
         return self._cut(x, [x.ndim - 1, 1] if self.sharded_moments else [])
@@ -85,7 +89,7 @@ class Devices:
     ) -> Any:
         """Maps a function that returns a pair, whose second part is replicated."""
         count = len(stacks[0])
-        if count == 1 or not (self.axes or self.mesh):
+        if count == 1 or not self.several:
             return function(*stacks)
         if self.axes:
             return share_out(function, self.axes, *stacks)

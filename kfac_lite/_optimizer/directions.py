@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from kfac_lite._blocks import kronecker
-from kfac_lite._optimizer import batching, preconditioners
+from kfac_lite._optimizer import batching, orthogonalizing, preconditioners
 from kfac_lite._optimizer.batching import Group
 from kfac_lite._optimizer.devices import Devices
 from kfac_lite._optimizer.plan import Leaves, Plan
@@ -90,11 +90,9 @@ def find(
 ) -> Directions:
     """Applies the rules."""
     spans = batching.end_to_end([group.count for group in groups])
-    total, stacks, states = magnitudes.total, [], []
-    rules: dict[str, RuleState] = {}
-    for group, span in zip(groups, spans):
-        x, state = devices.map_momenta(
-            functools.partial(_apply, group),
+    total = magnitudes.total
+    inputs = [
+        _Inputs(
             group.take(momentum, devices.momenta),
             stored.arrays(group),
             group.stack(stored.rules),
@@ -102,8 +100,18 @@ def find(
             jnp.full(group.count, damping, group.dtype),
             jnp.full(group.count, count),
         )
-        stacks.append(x)
-        states.append(state)
+        for group, span in zip(groups, spans)
+    ]
+    if devices.several:
+        applied = [
+            devices.map_momenta(functools.partial(_apply_one, group), *each)
+            for group, each in zip(groups, inputs)
+        ]
+    else:
+        applied = _apply(groups, inputs)
+    stacks, states = [x for x, _ in applied], [state for _, state in applied]
+    rules: dict[str, RuleState] = {}
+    for group, state in zip(groups, states):
         rules |= group.unstack(state, stored.rules)
     rms = safe_sqrt(batching.row_means(groups, [x * x for x in stacks]).sum(1))
     each = list(zip((group.rule for group in groups), states, spans))
@@ -122,19 +130,39 @@ def find(
     )
 
 
+class _Inputs(NamedTuple):
+    """What one group's rule works on. Every array has an entry for each matrix."""
+
+    momentum: Array
+    arrays: dict[str, Array]
+    state: RuleState
+    magnitude: Array
+    damping: Array
+    step: Array
+
+
 def _apply(
-    group: Group,
-    momentum: Array,
-    arrays: dict[str, Array],
-    state: RuleState,
-    magnitude: Array,
-    damping: Array,
-    count: Array,
-) -> tuple[Array, RuleState]:
-    preconditioner, state = preconditioners.assemble(
-        group, arrays, state, damping, count
-    )
-    return group.rule.apply(state, preconditioner, momentum, magnitude)
+    groups: Sequence[Group], inputs: Sequence[_Inputs]
+) -> list[tuple[Array, RuleState]]:
+    """Returns each group's direction, and its rule's new state."""
+    assembled, stacks, states = [], [], []
+    for group, own in zip(groups, inputs):
+        preconditioner, state = preconditioners.assemble(
+            group, own.arrays, own.state, own.damping, own.step
+        )
+        x, state = group.rule.apply(state, preconditioner, own.momentum, own.magnitude)
+        assembled.append(preconditioner)
+        stacks.append(x)
+        states.append(state)
+    stacks = orthogonalizing.apply(stacks, [x.rule.orthogonalization for x in groups])
+    return [
+        (group.rule.finish(preconditioner, x), state)
+        for group, preconditioner, x, state in zip(groups, assembled, stacks, states)
+    ]
+
+
+def _apply_one(group: Group, *inputs: Any) -> tuple[Array, RuleState]:
+    return _apply([group], [_Inputs(*inputs)])[0]
 
 
 def _bias_rows(group: Group) -> np.ndarray:

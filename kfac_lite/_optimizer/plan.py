@@ -33,12 +33,15 @@ class Entry:
 
     Attributes:
         ekfac: Whether that is an eigenbasis with measured eigenvalues.
+        rough: Whether an accelerator may apply it in bfloat16. That is so for the roots
+            of the default rule, whose condition number is at most 100.
     """
 
     block: Block
     layer: Layer
     rule: Rule
     ekfac: bool
+    rough: bool
 
     @property
     def name(self) -> str:
@@ -179,4 +182,5 @@ def _entry(
     if ekfac and estimator == "empirical" and not rule.natural:
         # Measured eigenvalues cannot be split into A's and G's, so both take the root.
         rule = dataclasses.replace(rule, powers=(-0.5, -0.5))
-    return Entry(block, layer, rule, ekfac)
+    rough = rule.always_quick and rule.whitens and options.inverse == "quick"
+    return Entry(block, layer, rule, ekfac, rough and block.dtype == jnp.float32)

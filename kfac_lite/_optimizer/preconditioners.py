@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from kfac_lite._blocks import kronecker
@@ -23,6 +24,7 @@ from kfac_lite._optimizer.plan import Entry, Plan
 from kfac_lite._optimizer.rules.base import Measured, Preconditioner, RuleState
 from kfac_lite._optimizer.state import Estimates
 from kfac_lite.linalg._common import join, nonzero, pseudo_power
+from kfac_lite.linalg._sharing import LAUNCH_COST
 
 # By the bits of its type, the largest entry that cannot overflow the step's norm. In
 # float32, damping of 1e-12 stays below it.
@@ -55,11 +57,21 @@ class _Inverses:
 
     matrices: Sequence[Array | None]
     precision: jax.lax.PrecisionLike
+    rough: bool
 
     def __call__(self, x: Array, transpose: bool = False) -> Array:
-        return kronecker.multiply(
-            self.matrices, x, transpose=transpose, precision=self.precision
-        )
+        def multiply(dtype: Any) -> Array:
+            matrices, y = optax.tree.cast((self.matrices, x), dtype)
+            return kronecker.multiply(
+                matrices, y, transpose=transpose, precision=self.precision
+            ).astype(x.dtype)
+
+        # For small matrices, converting them would cost more than it saves.
+        if self.rough and x.size * max(x.shape[1:]) > LAUNCH_COST:
+            return jax.lax.platform_dependent(
+                cpu=lambda: multiply(None), default=lambda: multiply(jnp.bfloat16)
+            )
+        return multiply(None)
 
     def whiten(self, x: Array) -> Array:
         return self(x)
@@ -104,7 +116,8 @@ def assemble(
     is told their mean. Any other preconditioner is ready as it is stored.
     """
     rule = group.rule
-    matrices = _Inverses([arrays.get(x.name) for x in group.sides], rule.precision)
+    sides = [arrays.get(side.name) for side in group.sides]
+    matrices = _Inverses(sides, rule.precision, group.entries[0].rough)
     if not group.ekfac:
         return matrices, state
     values = arrays["eigenvalues"]

@@ -83,6 +83,9 @@ def update(
         for i, x in old.value.items()
     }
     devices = Devices.of(options.axes, state, (gradient, batch.arrays))
+    if not (devices.sharded_moments or _sharding.mesh_of(gradient)):
+        kernels = {e.block.leaf for e in plan.entries if e.block.kind == "conv"}
+        gradient |= {i: _row_major(gradient[i]) for i in sorted(kernels)}
     average = old.update(gradient, numbers.momentum)
     # Nesterov's look-ahead: the average, if the next gradient were this one again.
     momentum = average.update(gradient, numbers.momentum).value
@@ -140,6 +143,15 @@ def update(
         usual_activity=usual,
         first_rms=first_rms,
     )
+
+
+def _row_major(x: Array) -> Array:
+    """Keeps the layout of a convolution's gradient from spreading to the whole step.
+
+    On a GPU it differs from the parameter's. The momentum would be transposed to match
+    it and back, and could not be updated in place.
+    """
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
 def _magnitudes(

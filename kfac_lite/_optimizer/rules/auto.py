@@ -59,7 +59,7 @@ class Auto(Rule):
     def choose(cls, block: Block, layer: Layer, estimator: str) -> Rule | None:
         if block.entrywise or not layer.uses:
             inner = Polar.choose(block, layer, estimator)
-            return inner and cls(inner.powers, inner)
+            return inner and cls._around(inner)
         assert block.kernel is not None
         _, inputs, outputs = block.kernel.shape
         wide = block.kind == "dense" and outputs >= max(_VOCABULARY, 2 * inputs)
@@ -72,11 +72,16 @@ class Auto(Rule):
         inner = kind.choose(block, layer, estimator)
         assert inner is not None
         if noisy:
-            return cls(inner.powers, inner, _HEAVY_DAMPING)
+            return cls._around(inner, multiple=_HEAVY_DAMPING)
         narrowing = min(max(outputs / inputs, _NARROWEST), 1) if layer.hidden else 1
-        return cls(
-            inner.powers, inner, 1, estimator != "empirical", step_multiple=narrowing
+        return cls._around(
+            inner, anneals=estimator != "empirical", step_multiple=narrowing
         )
+
+    @classmethod
+    def _around(cls, inner: Rule, **fields: Any) -> "Auto":
+        how = inner.orthogonalization
+        return cls(inner.powers, inner, orthogonalization=how, **fields)
 
     @classmethod
     def adam_multiple(cls, layer: Layer) -> float:
@@ -120,3 +125,6 @@ class Auto(Rule):
         magnitude: Array,
     ) -> tuple[Array, RuleState]:
         return self.inner.apply(state, preconditioner, momentum, magnitude)
+
+    def finish(self, preconditioner: Preconditioner, x: Array) -> Array:
+        return self.inner.finish(preconditioner, x)

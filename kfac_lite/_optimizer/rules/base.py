@@ -43,6 +43,18 @@ class Hold(NamedTuple):
     strength: float
 
 
+class Orthogonalization(NamedTuple):
+    """How a rule's stack is orthogonalised.
+
+    Attributes:
+        row_axes: How many of the block's axes make up the rows of the matrix.
+        iterations: The number of Newton-Schulz iterations.
+    """
+
+    row_axes: int
+    iterations: int
+
+
 class Measured(NamedTuple):
     """What is known of a stack of layers when their damping is chosen.
 
@@ -70,6 +82,7 @@ class Rule:
     Attributes:
         powers: The power of each factor in the preconditioner. A factor whose power
             is 0 is neither measured nor stored.
+        orthogonalization: What happens between `apply` and `finish`, if anything.
         step_multiple: What the step is multiplied by. Layers that differ in nothing
             else still share a stack.
     """
@@ -83,6 +96,9 @@ class Rule:
     always_quick: ClassVar[bool] = False
 
     powers: tuple[float, ...]
+    orthogonalization: Orthogonalization | None = dataclasses.field(
+        default=None, kw_only=True
+    )
     step_multiple: float = dataclasses.field(
         default=1, compare=False, repr=False, kw_only=True
     )
@@ -134,6 +150,10 @@ class Rule:
     ) -> tuple[Array, RuleState]:
         """Returns the step's direction. `magnitude` is the mean of ``|momentum|``."""
         raise NotImplementedError
+
+    def finish(self, preconditioner: Preconditioner, x: Array) -> Array:
+        """Completes the direction that `apply` began, once it is orthogonalised."""
+        return x
 
     def length(self, state: RuleState, rms: Array, damping: Array) -> Array:
         """Returns what to multiply a direction by, given its root mean square."""

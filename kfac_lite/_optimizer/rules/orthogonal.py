@@ -3,7 +3,13 @@
 from jax import Array
 
 from kfac_lite._blocks.base import Block
-from kfac_lite._optimizer.rules.base import Preconditioner, Rule, RuleState, safe_powers
+from kfac_lite._optimizer.rules.base import (
+    Orthogonalization,
+    Preconditioner,
+    Rule,
+    RuleState,
+    safe_powers,
+)
 from kfac_lite._optimizer.rules.polar import Polar, squarest_split
 from kfac_lite._tracing.layers import Layer
 
@@ -16,7 +22,8 @@ class Orthogonal(Polar):
         # Factors made from gradients have only the power -½, so the step is polar.
         if block.entrywise or not layer.uses:
             return Polar.choose(block, layer, estimator)
-        return cls(safe_powers(block, layer, estimator), squarest_split(block.dims), 5)
+        how = Orthogonalization(squarest_split(block.dims), 5)
+        return cls(safe_powers(block, layer, estimator), orthogonalization=how)
 
     @property
     def whitens(self) -> bool:
@@ -29,5 +36,7 @@ class Orthogonal(Polar):
         momentum: Array,
         magnitude: Array,
     ) -> tuple[Array, RuleState]:
-        white = self.orthogonalize(preconditioner.whiten(momentum))
-        return preconditioner.unwhiten(white), state
+        return preconditioner.whiten(momentum), state
+
+    def finish(self, preconditioner: Preconditioner, x: Array) -> Array:
+        return preconditioner.unwhiten(x)
