@@ -29,12 +29,9 @@ def test_stacks_that_share_a_call_get_their_own_results(monkeypatch, cost, calls
     assert len(seen) == calls
 
 
-def test_a_large_stack_is_not_padded_to_another():
-    wide, square, small = (12, 512, 1408), (24, 512, 512), (1, 30, 20)
-    assert sorted(map(sorted, _sharing._plan_calls([wide, square, small]))) == [
-        [0],
-        [1, 2],
-    ]
+def test_only_small_stacks_share_a_call():
+    shapes = [(12, 512, 1408), (6, 1408, 512), (2, 576, 64), (1, 30, 20)]
+    assert sorted(_sharing._plan_calls(shapes)) == [[0], [1], [2, 3]]
 
 
 @pytest.mark.parametrize("cost", [0, 2**30])

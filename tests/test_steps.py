@@ -119,12 +119,20 @@ def test_auto_gives_a_vocabularys_head_adams_step():
     assert_close(np.abs(step["head"]), np.ones((6, 1024)), 1e-9)
 
 
-def test_auto_is_rms_in_a_plain_network():
-    auto, rms = (
-        deep_step(deep_loss(False), step_rule=rule, damping=1e6)
-        for rule in ("auto", "rms")
+@pytest.mark.parametrize(("outputs", "rule"), [(127, "orthogonal"), (128, "rms")])
+def test_auto_is_rms_in_a_plain_network_with_many_outputs(outputs, rule):
+    auto, named, rms = (
+        deep_step(deep_loss(False), outputs, step_rule=x, damping=1e6)
+        for x in ("auto", rule, "rms")
     )
-    assert_close(auto, rms, 1e-5)
+    assert_close(auto["head"], rms["head"], 1e-4)
+    if rule == "rms":
+        assert_close(auto, named, 1e-4)
+    else:
+        # Its three iterations lift the large singular values, as five would.
+        u, values, vt = np.linalg.svd(rms["second"], full_matrices=False)
+        evened = np.diag(u.T @ auto["second"] @ vt.T)[values > 0.05 * values[0]]
+        assert len(evened) > 1 and evened.min() > 0.8 * evened.max()
 
 
 @pytest.mark.parametrize("normalise", [False, True])
@@ -150,7 +158,7 @@ def test_auto_anneals_the_damping_of_a_plain_layer(step, a, g):
     assert_close(r.matrix(got), want, 1e-9)
 
 
-@pytest.mark.parametrize(("rows", "a", "g"), [(6, 0.5, 0.125), (2, 2, 1.125)])
+@pytest.mark.parametrize(("rows", "a", "g"), [(6, 2, 0.125), (3, 8, 2)])
 def test_auto_damps_a_factor_that_rests_on_few_rows(rows, a, g):
     """A is 6 wide and G is 3."""
     r = Regression(rows=rows)
@@ -229,9 +237,12 @@ def test_auto_damps_a_convolution_more(rule, damping):
 
 
 @pytest.mark.parametrize("level", [2, 3])
-@pytest.mark.parametrize("frozen", [None, "head"])
-def test_auto_shortens_the_step_of_a_hidden_layer_that_narrows(level, frozen):
-    shapes = {"a": (40, 2), "b": (2, 8), "c": (8, 4), "head": (4, 1), "side": (8, 4)}
+@pytest.mark.parametrize(
+    ("frozen", "outputs"), [((), 1), ((), 128), (("head", "side"), 1)]
+)
+def test_auto_shortens_the_step_of_a_hidden_layer_that_narrows(level, frozen, outputs):
+    shapes = {"a": (40, 2), "b": (2, 8), "c": (8, 4), "side": (8, 4)}
+    shapes["head"] = 4, outputs
     shares = {"a": 1 / 8, "b": 1, "c": 1 / 2, "head": 1, "side": 1}
     whole = {n: normal(*s, seed=i) / 3 for i, (n, s) in enumerate(shapes.items())}
     x = normal(9, 40)
@@ -241,12 +252,15 @@ def test_auto_shortens_the_step_of_a_hidden_layer_that_narrows(level, frozen):
         z = jnp.hstack([jnp.tanh(h @ p["c"]) @ p["head"], h @ p["side"]])
         return toys.losses_at(level).l2_loss(z).mean()
 
-    own = {n: w for n, w in whole.items() if n != frozen}
+    own = {n: w for n, w in whole.items() if n not in frozen}
     grads = {n: g for n, g in jax.grad(loss_fn)(whole, x).items() if n in own}
     tx = kfac_lite.scale_by_kfac(loss_fn, x, example_params=whole)
     got, _ = tx.update(grads, tx.init(own), own, batch=x, full_params=whole)
+    # An orthogonalised step, which a narrow output layer calls for, takes the root.
+    power = 1 if frozen or outputs > 1 else 0.5
     for name in own:
-        assert_close(np.sqrt(np.mean(got[name] ** 2)), 0.2 * shares[name], 1e-9)
+        want = 0.2 * shares[name] ** power
+        assert_close(np.sqrt(np.mean(got[name] ** 2)), want, 1e-9)
 
 
 @pytest.mark.parametrize("inverse", ["cholesky", "ekfac"])

@@ -70,10 +70,10 @@ def kfac(
             "cholesky".
         step_rule: "rms" is the rule above. "polar" orthogonalises that step, and
             "orthogonal" does so half way, where the momentum is white. "natural" is
-            the textbook step, not rescaled. "auto" is "orthogonal" for convolutions
-            and for the hidden layers of a model with normalisation layers, and "rms"
-            for other layers. It scales the damping to suit each, fits the factors into
-            a memory budget, and pulls back a weight that has outgrown its first size.
+            the textbook step, not rescaled. "auto" is "orthogonal" for hidden layers,
+            and "rms" for output layers and for plain networks with many outputs. It
+            scales the damping to suit each, fits the factors into a memory budget, and
+            pulls back a weight that has outgrown its first size.
             Only "auto" may change between releases.
         norm_constraint: For "natural": the largest squared Fisher norm of a step,
             before the learning rate multiplies it. May be a schedule.

@@ -25,6 +25,7 @@ class Layer:
         hidden: Whether another product lies between this kernel and the loss.
         normalised: Whether the model has a normalisation between two products.
         before_norm: Whether such a normalisation lies between this kernel and the loss.
+        model_outputs: The width of the widest dense output layer that is trained, or 0.
     """
 
     kind: str
@@ -36,6 +37,7 @@ class Layer:
     hidden: bool = False
     normalised: bool = False
     before_norm: bool = False
+    model_outputs: int = 0
     unmarked: bool = False
 
 
@@ -65,6 +67,8 @@ def resolve(
     before_root = ancestors(node for node in graph.roots if node in inner)
     normalised = not before_root.isdisjoint(graph.linear)
 
+    last = (x for each in uses.values() for x in each if x.node not in inner)
+    outputs = max((x.layout.shape[-1] for x in last if x.kind == "dense"), default=0)
     layers: list[Layer] = []
     for leaf, shape in shapes.items():
         pooled = _pool(uses[leaf])
@@ -88,6 +92,7 @@ def resolve(
                         hidden=any(use.node in inner for use in group),
                         normalised=normalised,
                         before_norm=all(use.node in before_root for use in group),
+                        model_outputs=outputs,
                     )
                 )
         else:

@@ -41,21 +41,28 @@ def share_calls(
 
 
 def _plan_calls(shapes: Sequence[tuple[int, ...]]) -> list[list[int]]:
-    """Adds each stack to a call in which padding costs less than a launch would."""
+    """Adds each stack to a call in which padding costs less than a launch would.
+
+    A stack whose own work costs more than that would only lose by being copied.
+    """
 
     def work(members: list[int]) -> int:
         count, rows, columns = _joined_shape([shapes[i] for i in members])
         return count * columns**2 * (2 * rows + columns)
 
+    alone: list[list[int]] = []
     calls: list[list[int]] = []
     for i in sorted(range(len(shapes)), key=lambda i: sorted(shapes[i][1:]))[::-1]:
+        if work([i]) >= LAUNCH_COST:
+            alone.append([i])
+            continue
         for call in calls[::-1]:
             if work([*call, i]) - work(call) - work([i]) < LAUNCH_COST:
                 call.append(i)
                 break
         else:
             calls.append([i])
-    return calls
+    return alone + calls
 
 
 def _joined_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, int, int]:

@@ -30,18 +30,25 @@ _VOCABULARY = 1024
 # For each factor, the multiple of its damping at first and in the end.
 _ANNEALING = ("A", 8, 0.25), ("G", 32, 1)
 _ANNEALING_STEPS = 50
-_SCARCEST = 2
+# The multiple of the damping for a factor with as many rows as columns, and its limit.
+_SCARCE_DAMPING, _SCARCEST_DAMPING = 20, 80
+# A plain network with this many outputs, such as an autoencoder, learns much from each
+# example. Orthogonalising its steps would only cost time.
+_MANY_OUTPUTS = 128
+# Other plain networks need only this many Newton-Schulz iterations.
+_PLAIN_ITERATIONS = 3
 _NARROWEST = 1 / 8
 _FIRM, _LOOSE = Hold(room=1, strength=0.5), Hold(room=2, strength=0.02)
 
 
 @dataclasses.dataclass(frozen=True)
 class Auto(Rule):
-    """`Orthogonal` for hidden convolutions and hidden layers of models that normalise.
+    """`Orthogonal` for hidden layers and `Rms` for output layers, with exceptions.
 
-    Such models have noisy gradients, and train best under heavy damping. A plain dense
-    layer takes `Rms`, with damping that starts heavy and becomes light. The choice
-    never looks at the shape of a layer's input, so it does not depend on spelling.
+    Convolutions and models that normalise have noisy gradients, and train best under
+    heavy damping. In a plain dense layer, damping starts heavy and becomes light. The
+    choice never looks at the shape of a layer's input, so it does not depend on
+    spelling or on the batch.
 
     Attributes:
         inner: The rule that gives the direction.
@@ -68,14 +75,20 @@ class Auto(Rule):
         noisy = layer.normalised or block.kind == "conv"
         # The empirical Fisher's G is not fit to whiten by, but `Polar` can use it.
         evening = Polar if estimator == "empirical" else Orthogonal
-        kind = evening if noisy and layer.hidden else Rms
-        inner = kind.choose(block, layer, estimator)
+        evens = layer.hidden and (noisy or 0 < layer.model_outputs < _MANY_OUTPUTS)
+        inner = (evening if evens else Rms).choose(block, layer, estimator)
         assert inner is not None
-        if noisy:
-            return cls._around(inner, multiple=_HEAVY_DAMPING)
-        narrowing = min(max(outputs / inputs, _NARROWEST), 1) if layer.hidden else 1
+        if not noisy and (how := inner.orthogonalization):
+            how = how._replace(iterations=_PLAIN_ITERATIONS)
+            inner = dataclasses.replace(inner, orthogonalization=how)
+        narrowing = 1.0
+        if layer.hidden and block.kind == "dense":
+            narrowing = min(max(outputs / inputs, _NARROWEST), 1)
         return cls._around(
-            inner, anneals=estimator != "empirical", step_multiple=narrowing
+            inner,
+            multiple=_HEAVY_DAMPING if noisy else 1,
+            anneals=not noisy and estimator != "empirical",
+            step_multiple=narrowing**0.5 if evens else narrowing,
         )
 
     @classmethod
@@ -113,7 +126,7 @@ class Auto(Rule):
         dampings = {}
         for name, scarcity in measured.scarcity.items():
             # A factor made from too few rows has small eigenvalues that are only noise.
-            least = _HEAVY_DAMPING * jnp.minimum(scarcity, _SCARCEST) ** 2
+            least = jnp.minimum(_SCARCE_DAMPING * scarcity**4, _SCARCEST_DAMPING)
             dampings[name] = damping * jnp.maximum(multiples[name], least)
         return dampings, state
 
