@@ -95,7 +95,9 @@ class Search(NamedTuple):
         else:
             near = [value / factor, value * factor]
             if math.isinf(_leads.score(best)) and name == "learning_rate":
-                near = [min(run["values"][name] for run in runs) / 4]  # All diverged.
+                # All the runs of this length diverged.
+                alike = (run for run in runs if run["steps"] == best["steps"])
+                near = [min(run["values"][name] for run in alike) / 4]
             near = [x for x in near if 1 / _WIDEST < x / self.start[name] < _WIDEST]
         for x in near:
             yield Trial(stage, best["steps"], best["values"] | {name: x})

@@ -153,6 +153,25 @@ def breakdown(record: Record) -> str:
     )
 
 
+def ablation(record: Record) -> str:
+    raced = record["jobs"]
+    variants = dict.fromkeys(name for rows in raced.values() for name in rows)
+    body = []
+    for name in variants:
+        # Where a variant changes nothing, it has the first row's lead, the default's.
+        each = [rows.get(name, next(iter(rows.values()))) for rows in raced.values()]
+        leads = [_leads.Lead(*row["lead"]) for row in each]
+        cells = (x if name in rows else "" for x, rows in zip(leads, raced.values()))
+        body.append([name, *cells, _leads.geometric_mean(leads)])
+    return _section(
+        f"Ablation, {record['size']} size",
+        "NorMuon's steps over ours, with the rate tuned for each variant. A cell is "
+        "empty where the variant is the same program as the default.",
+        _table(["variant", *map(_code, raced), "geometric mean"], body),
+        _provenance(record),
+    )
+
+
 def compilation(record: Record) -> str:
     def over_adam(rows: Record, name: str, field: str) -> str:
         own, adam = (rows.get(x, {}).get(field) for x in (name, "adam"))

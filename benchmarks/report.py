@@ -14,6 +14,7 @@ from examples import _files
 from examples._errors import UserError
 
 _TABLES = {
+    "ablation": _tables.ablation,
     "breakdown": _tables.breakdown,
     "compilation": _tables.compilation,
     "growth": _tables.growth,

@@ -19,6 +19,7 @@ from benchmarks import (
     _runner,
     _search,
     _settings,
+    ablation,
     breakdown,
     compilation,
     growth,
@@ -90,6 +91,25 @@ def test_a_search_surrounds_the_best_rate(rate):
 def test_a_search_backs_away_from_divergence():
     runs = search(bowl(0.01 / 64, diverges_at=0.001))
     assert _leads.best_by_steps(runs)[100]["values"] == {"learning_rate": 0.01 / 64}
+
+
+def test_a_longer_schedule_that_diverges_is_retried_near_its_rate():
+    def score(steps, learning_rate):
+        limit = math.inf if steps == 100 else 0.01
+        return bowl(0.01, limit)(steps, learning_rate)
+
+    plan, runs = _search.Search(100, {"learning_rate": 0.01}, {}, [5.0]), []
+    for steps, rate in [
+        (100, 1e-5),
+        (100, 0.005),
+        (100, 0.01),
+        (100, 0.02),
+        (200, 0.01),
+    ]:
+        value = _records.number(score(steps, rate))
+        values = {"learning_rate": rate}
+        runs.append({"steps": steps, "values": values, "score": value, "seconds": 1})
+    assert plan.next_trial(runs)[1:] == (200, {"learning_rate": 0.0025})
 
 
 def test_a_search_walks_along_each_knob():
@@ -215,6 +235,23 @@ def test_report_names_a_file_that_it_cannot_use(folder):
     (folder / "vae.json").write_text('{"race": "vae"}')
     with pytest.raises(UserError, match=r"vae\.json is not a result"):
         report.main(["report", f"--output={folder}"])
+
+
+def test_the_ablation_runs_only_the_variants_that_change_the_program(
+    folder, monkeypatch
+):
+    for replaced in ablation.VARIANTS.values():
+        assert all(hasattr(ablation.auto, name) for name in replaced)
+    kept = [ablation.DEFAULT, "No annealing", "No narrowing"]
+    monkeypatch.setattr(ablation, "VARIANTS", {x: ablation.VARIANTS[x] for x in kept})
+    with pytest.raises(UserError, match="no runs of NorMuon"):
+        command(ablation, folder)
+    command(tune, folder, "--optimizers=normuon")
+    command(ablation, folder, "--seeds=1")
+    rows = _records.read(folder / "ablation.json")["jobs"]["toy"]
+    assert list(rows) == kept[:2]  # The toy has no hidden layer.
+    assert len({row["runs"][0]["score"] for row in rows.values()}) == 2
+    assert "| No annealing |" in (folder / "results.md").read_text(encoding="utf-8")
 
 
 def test_breakdown_recovers_the_parts_from_differences(folder, monkeypatch):
