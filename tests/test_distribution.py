@@ -94,7 +94,8 @@ def test_each_device_factorises_its_share(devices, mapped):
     mesh = arrangements.make_mesh(devices=devices)
     params = arrangements.put([toys.normal(5, 5)] * 8, mesh, P())
     x = arrangements.put(toys.normal(16, 5), mesh, P("data"))
-    tx = kfac_lite.kfac(1e-2, loss_fn, x, axis_name="data" if mapped else None)
+    axis = "data" if mapped else None
+    tx = kfac_lite.kfac(1e-2, loss_fn, x, step_rule="rms", axis_name=axis)
 
     def update(params, state, x):
         return tx.update(params, state, params, batch=x)
