@@ -119,20 +119,24 @@ def test_auto_gives_a_vocabularys_head_adams_step():
     assert_close(np.abs(step["head"]), np.ones((6, 1024)), 1e-9)
 
 
-@pytest.mark.parametrize(("outputs", "rule"), [(127, "orthogonal"), (128, "rms")])
-def test_auto_is_rms_in_a_plain_network_with_many_outputs(outputs, rule):
-    auto, named, rms = (
-        deep_step(deep_loss(False), outputs, step_rule=x, damping=1e6)
-        for x in ("auto", rule, "rms")
+def plain_steps(outputs):
+    return (
+        deep_step(deep_loss(False), outputs, step_rule=rule, damping=1e6)
+        for rule in ("auto", "rms")
     )
-    assert_close(auto["head"], rms["head"], 1e-4)
-    if rule == "rms":
-        assert_close(auto, named, 1e-4)
-    else:
-        # Its three iterations lift the large singular values, as five would.
-        u, values, vt = np.linalg.svd(rms["second"], full_matrices=False)
-        evened = np.diag(u.T @ auto["second"] @ vt.T)[values > 0.05 * values[0]]
-        assert len(evened) > 1 and evened.min() > 0.8 * evened.max()
+
+
+def test_auto_is_rms_in_a_plain_network_with_many_outputs():
+    assert_close(*plain_steps(128), 1e-5)
+
+
+def test_auto_orthogonalises_a_plain_network_with_few_outputs():
+    auto, rms = plain_steps(127)
+    assert_close(auto["head"], rms["head"], 1e-5)
+    # Its three iterations lift the large singular values, as five would.
+    u, values, vt = np.linalg.svd(rms["second"], full_matrices=False)
+    evened = np.diag(u.T @ auto["second"] @ vt.T)[values > 0.05 * values[0]]
+    assert len(evened) > 1 and evened.min() > 0.8 * evened.max()
 
 
 @pytest.mark.parametrize("normalise", [False, True])
