@@ -119,6 +119,21 @@ def test_auto_gives_a_vocabularys_head_adams_step():
     assert_close(np.abs(step["head"]), np.ones((6, 1024)), 1e-9)
 
 
+def test_a_vocabularys_head_may_have_a_bias():
+    def loss_fn(params, x):
+        x = jax.nn.standardize(x @ params["hidden"])
+        logits = x @ params["head"] + params["bias"]
+        return kfac_lite.losses.l2_loss(logits).mean()
+
+    shapes = {"hidden": (3, 4), "head": (4, 1024), "bias": (1024,)}
+    params, x = {k: normal(*shape) for k, shape in shapes.items()}, normal(5, 3)
+    assert kfac_lite.describe(loss_fn, params, x).blocks["bias"] == "dense"
+    tx, grads = kfac_lite.scale_by_kfac(loss_fn, x), jax.grad(loss_fn)(params, x)
+    step, _ = tx.update(grads, tx.init(params), params, batch=x)
+    for name in ("head", "bias"):
+        assert_close(step[name], np.sign(grads[name]), 1e-6)
+
+
 def plain_steps(outputs):
     return (
         deep_step(deep_loss(False), outputs, step_rule=rule, damping=1e6)

@@ -20,7 +20,7 @@ from jax import Array
 from kfac_lite._blocks.base import Factor
 from kfac_lite._optimizer.plan import Entry, Leaves, Plan
 from kfac_lite._optimizer.rules.base import Rule
-from kfac_lite.linalg._common import join
+from kfac_lite.linalg._common import end_to_end, join, pad
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -133,20 +133,6 @@ def fingerprint(groups: Sequence[Group]) -> int:
         for group in groups
     ]
     return zlib.crc32(repr(layout).encode()) // 4 + 1
-
-
-def end_to_end(counts: Sequence[int]) -> list[slice]:
-    """Returns where stacks of these lengths lie once they are joined."""
-    ends = itertools.accumulate(counts)
-    return [slice(end - count, end) for count, end in zip(counts, ends)]
-
-
-def pad(x: Array, shape: Sequence[int]) -> Array:
-    """Extends the axes after the first with zeros."""
-    if x.shape[1:] == tuple(shape):
-        return x
-    edges = [(0, 0, 0), *((0, n - size, 0) for n, size in zip(shape, x.shape[1:]))]
-    return jax.lax.pad(x, np.zeros((), x.dtype), edges)
 
 
 def row_means(groups: Sequence[Group], stacks: Sequence[Array]) -> Array:

@@ -16,7 +16,7 @@ from kfac_lite._optimizer.devices import Devices
 from kfac_lite._optimizer.plan import Leaves, Plan
 from kfac_lite._optimizer.preconditioners import Stored
 from kfac_lite._optimizer.rules.base import RuleState
-from kfac_lite.linalg._common import safe_sqrt
+from kfac_lite.linalg._common import end_to_end, safe_sqrt
 
 # Momentum that is this small beside its partner's is what remains of a frozen gradient.
 _FROZEN = 1e-14
@@ -65,7 +65,7 @@ class Directions:
         kernel_scale = jnp.where(kernel > _FROZEN * bias, fractions, 0)
         bias_scale = jnp.where(bias > _FROZEN * kernel, fractions, 0)
         step: Leaves = {}
-        spans = batching.end_to_end([group.count for group in self.groups])
+        spans = end_to_end([group.count for group in self.groups])
         for group, span, x, length in zip(
             self.groups, spans, self.stacks, self.lengths
         ):
@@ -89,7 +89,7 @@ def find(
     count: Array,
 ) -> Directions:
     """Applies the rules."""
-    spans = batching.end_to_end([group.count for group in groups])
+    spans = end_to_end([group.count for group in groups])
     total = magnitudes.total
     inputs = [
         _Inputs(

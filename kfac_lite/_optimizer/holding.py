@@ -18,7 +18,7 @@ from kfac_lite._optimizer import batching
 from kfac_lite._optimizer.plan import Leaves, Plan
 from kfac_lite._optimizer.rules.base import STEP_RMS, Hold
 from kfac_lite._tracing.layout import Layout
-from kfac_lite.linalg._common import nonzero, safe_sqrt
+from kfac_lite.linalg._common import end_to_end, nonzero, safe_sqrt
 
 # Each limit grows as the root of 1 + steps over this. At a constant rate only growth
 # quietens the noise, and a long run without any ends at many times the loss.
@@ -31,13 +31,13 @@ class Held:
 
     Attributes:
         kernel: Where they lie in their leaf, or None if the whole leaf is one.
-        first: The place of the first in the state's vectors.
+        places: Where they lie in the state's vectors.
     """
 
     leaf: int
     kernel: Layout | None
     shape: tuple[int, ...]
-    first: int
+    places: range
     hold: Hold
 
     def take(self, leaf: Array) -> Array:
@@ -46,20 +46,20 @@ class Held:
 
 def find(plan: Plan) -> list[Held]:
     """Returns the matrices that the plan's rule holds."""
-    held, first = [], 0
-    layers = {layer.leaf: layer for layer in plan.blocks.values()}
-    parts = [(x.layer, x.block.kernel, x.block.stack) for x in plan.by_name]
+    held = []
+    parts = [(x.layer, x.block.kernel, plan.places[x]) for x in plan.by_name]
     parts += [
-        (layers[i], None, 1) for i in sorted(plan.adam, key=plan.adam.__getitem__)
+        (x, None, plan.places[x.leaf])
+        for x in plan.blocks.values()
+        if x.leaf in plan.adam
     ]
-    for layer, kernel, count in parts:
+    for layer, kernel, places in parts:
         whole = plan.shapes[layer.leaf]
         hold = plan.options.rule.hold(layer)
         if hold and (layer.kernel or layer.kind == "tnt"):
             columns = math.prod(whole[-1:])
             shape = kernel.shape if kernel else (1, math.prod(whole[:-1]), columns)
-            held.append(Held(layer.leaf, kernel, shape, first, hold))
-        first += count
+            held.append(Held(layer.leaf, kernel, shape, places, hold))
     return held
 
 
@@ -80,7 +80,7 @@ def pull(
         count: The number of steps so far.
     """
     counts = [x.shape[0] for x in held]
-    places = np.concatenate([x.first + np.arange(x.shape[0]) for x in held])
+    places = np.concatenate([x.places for x in held])
     wide = {x.leaf: weights[x.leaf].astype(first_rms.dtype) for x in held}
     # All the matrices share the kernel that sums over their rows.
     rows = [x.take(jnp.square(wide[x.leaf])).mean(2) / x.shape[1] for x in held]
@@ -96,7 +96,7 @@ def pull(
     decays = jnp.where(rms > limit, pulls / nonzero(rms), 0).astype(rms.dtype)
 
     step = dict(step)
-    for x, span in zip(held, batching.end_to_end(counts)):
+    for x, span in zip(held, end_to_end(counts)):
         weight = wide[x.leaf]
         decay = jnp.broadcast_to(decays[span, None, None], x.shape)
         decay = x.kernel.add(decay, None, weight.shape) if x.kernel else decays[span][0]

@@ -21,6 +21,7 @@ from kfac_lite._tracing import parameters
 from kfac_lite._tracing.layers import Layer
 from kfac_lite._tracing.model import Model
 from kfac_lite._tracing.parameters import Packed, PyTree
+from kfac_lite.linalg._common import end_to_end
 from kfac_lite.parallel._collectives import bound_axes
 
 # Arrays by their position among the leaves of all the model's parameters.
@@ -86,6 +87,17 @@ class Plan:
     def by_name(self) -> list[Entry]:
         """The entries in the order in which the state's vectors list them."""
         return sorted(self.entries, key=lambda entry: entry.name)
+
+    @functools.cached_property
+    def places(self) -> dict[Entry | int, range]:
+        """Where each entry's matrices, and each of Adam's leaves, lie in the state.
+
+        Its vectors list them by name, whatever the order in which they are stacked.
+        """
+        counts: dict[Entry | int, int] = {x: x.block.stack for x in self.by_name}
+        counts |= dict.fromkeys(sorted(self.adam, key=self.adam.__getitem__), 1)
+        spans = end_to_end(list(counts.values()))
+        return {key: range(x.start, x.stop) for key, x in zip(counts, spans)}
 
     @functools.cached_property
     def adam_multiples(self) -> dict[int, float]:

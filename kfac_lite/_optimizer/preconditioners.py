@@ -17,13 +17,13 @@ from jax import Array
 
 from kfac_lite._blocks import kronecker
 from kfac_lite._blocks.base import Factor, Factors
-from kfac_lite._optimizer import batching, solvers
+from kfac_lite._optimizer import solvers
 from kfac_lite._optimizer.batching import Group
 from kfac_lite._optimizer.devices import Devices
 from kfac_lite._optimizer.plan import Entry, Plan
 from kfac_lite._optimizer.rules.base import Measured, Preconditioner, RuleState
 from kfac_lite._optimizer.state import Estimates
-from kfac_lite.linalg._common import join, nonzero, pseudo_power
+from kfac_lite.linalg._common import join, nonzero, pad, pseudo_power
 from kfac_lite.linalg._sharing import LAUNCH_COST
 
 # By the bits of its type, the largest entry that cannot overflow the step's norm. In
@@ -224,7 +224,7 @@ def _submit(
         kronecker.with_bias(old.estimates.factors[e.name]) for e in group.entries
     ]
     for axis, side, _ in group.factors:
-        own = [batching.pad(x[side.name], side.shape(1)[1:]) for x in factors]
+        own = [pad(x[side.name], side.shape(1)[1:]) for x in factors]
         x = stacks[side.name] = devices.factors(join([*map(devices.factors, own)]))
         sizes[side.name] = group.each([e.block.dims[axis] for e in group.entries])
         means[side.name] = kronecker.trace(x) / sizes[side.name].astype(x.dtype)

@@ -13,10 +13,9 @@ from jax import Array
 
 from kfac_lite import linalg
 from kfac_lite._blocks import kronecker
-from kfac_lite._optimizer import batching
 from kfac_lite._optimizer.devices import Devices
 from kfac_lite._optimizer.options import HEAVY_DAMPING
-from kfac_lite.linalg._common import join, pseudo_power
+from kfac_lite.linalg._common import end_to_end, join, pad, pseudo_power
 
 # Maps a stack of matrices, and a damping for each, to the result.
 Solver = Callable[[Array, Array], Any]
@@ -133,14 +132,12 @@ def _solve(
     for factor, damping, *_ in jobs:
         matrices = factor.reshape(-1, *factor.shape[-2:])
         sizes = np.full(len(matrices), factor.shape[-1])
-        padded = kronecker.pad_with_identity(
-            batching.pad(matrices, (size, size)), sizes
-        )
+        padded = kronecker.pad_with_identity(pad(matrices, (size, size)), sizes)
         stacks.append(devices.factors(padded))
         dampings.append(damping.repeat(len(matrices) // len(factor)))
     solved = devices.map_factors(solver, devices.factors(join(stacks)), join(dampings))
     results = []
-    for job, span in zip(jobs, batching.end_to_end([len(x) for x in stacks])):
+    for job, span in zip(jobs, end_to_end([len(x) for x in stacks])):
         if solver is _eigenbasis:
             results.append(tuple(x[span] for x in solved))
         else:

@@ -38,7 +38,7 @@ from kfac_lite.accumulators import MovingAverage
 
 def init(plan: Plan, params: PyTree, numbers: Hyperparameters) -> KfacState:
     leaves = plan.leaves(params)
-    count = max(sum(entry.block.stack for entry in plan.entries) + len(plan.adam), 1)
+    count = max(sum(map(len, plan.places.values())), 1)
 
     def build(seed: Any, damping: Any) -> dict[str, Any]:
         usual = UsualActivity(jnp.zeros(count, plan.dtype), jnp.zeros(count, jnp.int32))
@@ -188,12 +188,11 @@ def _step(
     matrices = len(in_groups.kernel)
     activity = jnp.concatenate([*found.activity, in_others], dtype=plan.dtype)
 
-    # The state lists these by name, whatever the order in which they are stacked.
-    names = [(0, name) for g in groups for name in g.each([e.name for e in g.entries])]
-    names += [(1, plan.adam[i]) for i in leaves]
-    order = np.array(sorted(range(len(names)), key=names.__getitem__))
+    spans = [plan.places[entry] for group in groups for entry in group.entries]
+    places = np.concatenate([*spans, *(plan.places[i] for i in leaves)])
+    order = np.argsort(places)
     by_name, usual = fading.fade(usual, activity[order], not plan.options.rule.natural)
-    fractions = by_name[np.argsort(order)]
+    fractions = by_name[places]
 
     step = found.step(plan, fractions[:matrices])
     for position, i in enumerate(leaves, matrices):

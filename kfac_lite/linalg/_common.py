@@ -1,11 +1,13 @@
 """Argument checks and one-liners that the linear algebra shares."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -60,6 +62,20 @@ def join(stacks: Sequence[Array]) -> Array:
     if len(stacks) == 1:
         return stacks[0]
     return jax.lax.optimization_barrier(jnp.concatenate(stacks))
+
+
+def end_to_end(counts: Sequence[int]) -> list[slice]:
+    """Returns where stacks of these lengths lie once they are joined."""
+    ends = itertools.accumulate(counts)
+    return [slice(end - count, end) for count, end in zip(counts, ends)]
+
+
+def pad(x: Array, shape: Sequence[int]) -> Array:
+    """Extends the axes after the first with zeros."""
+    if x.shape[1:] == tuple(shape):
+        return x
+    edges = [(0, 0, 0), *((0, n - size, 0) for n, size in zip(shape, x.shape[1:]))]
+    return jax.lax.pad(x, np.zeros((), x.dtype), edges)
 
 
 def matmul(a: Array, b: Array) -> Array:

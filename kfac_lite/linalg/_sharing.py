@@ -6,10 +6,9 @@ arithmetic. Zeros that pad a matrix cost next to nothing, and change no singular
 
 from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
 from jax import Array
 
-from kfac_lite.linalg._common import join
+from kfac_lite.linalg._common import end_to_end, join, pad
 
 # A GPU does about this many multiplications while it launches a few kernels.
 LAUNCH_COST = 2**30
@@ -28,14 +27,10 @@ def share_calls(
             results[call[0]] = function(stacks[call[0]])
             continue
         tall = [stacks[i].mT if _is_wide(stacks[i]) else stacks[i] for i in call]
-        _, rows, columns = _joined_shape([x.shape for x in tall])
-        padded = [
-            jnp.pad(x, [(0, 0), (0, rows - x.shape[1]), (0, columns - x.shape[2])])
-            for x in tall
-        ]
-        rest = function(join(padded))
-        for i, x in zip(call, tall):
-            own, rest = rest[: len(x), : x.shape[1], : x.shape[2]], rest[len(x) :]
+        _, *shape = _joined_shape([x.shape for x in tall])
+        joined = function(join([pad(x, shape) for x in tall]))
+        for i, x, span in zip(call, tall, end_to_end([len(x) for x in tall])):
+            own = joined[span, : x.shape[1], : x.shape[2]]
             results[i] = own.mT if _is_wide(stacks[i]) else own
     return results
 
