@@ -90,9 +90,15 @@ def _model(job: Job, losses: Any) -> dict[str, Any]:
     return {"loss_fn": loss_fn, "example_batch": batch, "example_params": whole}
 
 
-def _method(job: Job, tx: optax.GradientTransformation, losses: Any) -> Method:
+def _clipped(
+    job: Job, tx: optax.GradientTransformation
+) -> optax.GradientTransformationExtraArgs:
     clip = [optax.clip_by_global_norm(job.clip)] if job.clip else []
-    chain = optax.chain(*clip, tx)
+    return optax.chain(*clip, tx)
+
+
+def _method(job: Job, tx: optax.GradientTransformation, losses: Any) -> Method:
+    chain = _clipped(job, tx)
 
     def step(params: Any, state: Any, batch: Any, key: Any, phase: int) -> Any:
         grads = jax.grad(functools.partial(job.loss, losses))(params, batch)
@@ -184,6 +190,7 @@ def _accumulating(multi_steps: bool) -> Contestant:
         tx = kfac_lite.kfac(
             rate, loss_fn, example, weight_decay=decay, mask=matrices_only, **options
         )
+        tx = _clipped(job, tx)
         multi = optax.MultiSteps(tx, examples // size)
 
         def by_recipe(params: Any, state: Any, batch: Any, *_: Any) -> Any:

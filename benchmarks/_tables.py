@@ -72,10 +72,7 @@ def race(record: Record) -> str:
         "best seed.",
         _table(head, ours) if ours else "",
         _untuned(record),
-        _table(
-            ["optimizer", "ms a step", "compile s", "MiB", "runs", "best", "by steps"],
-            [_details(name, row) for name, row in rows.items()],
-        ),
+        _named_table([_details(name, row) for name, row in rows.items()]),
         _MARKS,
         _provenance(record),
     )
@@ -106,25 +103,25 @@ def _untuned(record: Record) -> str:
     )
 
 
-def _details(name: str, row: Record) -> list[Any]:
+def _details(name: str, row: Record, **first: str) -> dict[str, str]:
+    """Returns an optimizer's cells by column. Those in `first` follow its name."""
     fresh = {run["steps"] for run in row["runs"]}
     lengths = [run["steps"] for run in row["tuning"]]
     best = _leads.best_by_steps(row["tuning"])[max(lengths, key=lengths.count)]
     settings = best["values"] | best.get("options", {})
-    return [
-        _code(name),
-        figure(
-            1000 * row.get("step_seconds", _leads.pace(row["runs"] or row["tuning"]))
-        ),
-        figure(row["compile_seconds"]),
-        figure((row["memory_bytes"] or 0) / 2**20),
-        f"{len(lengths)}{'' if row['finished_tuning'] else '+'}",
-        _text(", ".join(f"{key} {value}" for key, value in settings.items())),
-        ", ".join(
+    pace = row.get("step_seconds", _leads.pace(row["runs"] or row["tuning"]))
+    cells = {"optimizer": _code(name), **first, "ms a step": figure(1000 * pace)}
+    cells["compile s"] = figure(row["compile_seconds"])
+    if "memory_bytes" in row:
+        cells["MiB"] = figure((row["memory_bytes"] or 0) / 2**20)
+    return cells | {
+        "runs": f"{len(lengths)}{'' if row['finished_tuning'] else '+'}",
+        "best": _text(", ".join(f"{key} {value}" for key, value in settings.items())),
+        "by steps": ", ".join(
             f"{steps}: {score:.5g}{'' if steps in fresh else '*'}"
             for steps, score in _leads.curve(row).items()
         ),
-    ]
+    }
 
 
 def breakdown(record: Record) -> str:
@@ -245,21 +242,19 @@ def growth(record: Record) -> str:
 
 
 def science(record: Record) -> str:
-    def cells(name: str, row: Record, target: float) -> list[Any]:
+    def cells(name: str, row: Record, target: float) -> dict[str, str]:
         steps, bound = _leads.steps_to(_leads.curve(row), target)
         pace = _leads.pace(row["tuning"])
-        _, *details = _details(name, row | {"step_seconds": pace, "memory_bytes": 0})
-        del details[2]  # The memory is not measured.
-        return [_code(name), f"{bound}{figure(steps * pace)}", *details]
+        seconds = {"seconds to the target": f"{bound}{figure(steps * pace)}"}
+        return _details(name, row | {"step_seconds": pace}, **seconds)
 
-    head = ["optimizer", "seconds to the target", "ms a step", "compile s", "runs"]
     parts = []
     for name, problem in record["problems"].items():
         target, rows = problem["target"], problem["optimizers"].items()
         parts += [
             f"{_code(name)} scores the {_text(problem['metric'])}, and its target is "
             f"{target:.3g}.",
-            _table([*head, "best", "by steps"], [cells(k, x, target) for k, x in rows]),
+            _named_table([cells(k, x, target) for k, x in rows]),
         ]
     title = f"Science, {record['size']} size"
     return _section(title, *parts, _MARKS, _provenance(record))
@@ -293,6 +288,11 @@ def _text(words: str) -> str:
 def _table(head: Sequence[str], body: Iterable[Sequence[Any]]) -> str:
     rows = [head, ["---"] * len(head), *body]
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
+
+
+def _named_table(rows: Sequence[dict[str, str]]) -> str:
+    """Lays out rows that all have the same columns. With no rows there is no table."""
+    return _table([*rows[0]], [[*row.values()] for row in rows]) if rows else ""
 
 
 def _section(title: str, *paragraphs: str) -> str:
