@@ -48,11 +48,9 @@ def find(plan: Plan) -> list[Held]:
     """Returns the matrices that the plan's rule holds."""
     held = []
     parts = [(x.layer, x.block.kernel, plan.places[x]) for x in plan.by_name]
-    parts += [
-        (x, None, plan.places[x.leaf])
-        for x in plan.blocks.values()
-        if x.leaf in plan.adam
-    ]
+    # A bias that is folded into its kernel's layer has none of its own.
+    layers = {layer.leaf: layer for layer in plan.blocks.values()}
+    parts += [(x, None, plan.places[i]) for i, x in layers.items() if i in plan.adam]
     for layer, kernel, places in parts:
         whole = plan.shapes[layer.leaf]
         hold = plan.options.rule.hold(layer)

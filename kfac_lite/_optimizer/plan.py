@@ -157,8 +157,7 @@ def make(options: Options, own: PyTree, params: PyTree, batch: Packed) -> Plan:
 
     limit = None if options.budgeted else _blocks.factor_limit(options.max_factor_size)
     blocks = _blocks.build(layers, params, limit)
-    chosen = (_entry(options, estimator, *each) for each in blocks.items())
-    entries = tuple(entry for entry in chosen if entry)
+    entries = _entries(options, estimator, blocks)
     covered = {leaf for entry in entries for leaf in entry.block.leaves}
     names = parameters.names(params)
     adam = {i: names[i] for i in shapes if i not in covered}
@@ -181,6 +180,22 @@ def trace(
         owned=set(owned),
         axis_env=unbound or None,
     )
+
+
+def _entries(
+    options: Options, estimator: str, blocks: Mapping[Block, Layer]
+) -> tuple[Entry, ...]:
+    """Leaves out the blocks that have no rule, and any that share a leaf with those.
+
+    Adam's step is taken by a whole leaf or by none of it.
+    """
+    chosen = {x: _entry(options, estimator, x, layer) for x, layer in blocks.items()}
+    while True:
+        adam = {i for block, entry in chosen.items() if not entry for i in block.leaves}
+        mixed = [x for x, entry in chosen.items() if entry and adam & set(x.leaves)]
+        if not mixed:
+            return tuple(filter(None, chosen.values()))
+        chosen |= dict.fromkeys(mixed)
 
 
 def _entry(
