@@ -6,7 +6,6 @@ Each variant has its rate tuned, and then runs on fresh seeds. Its lead is the n
 steps that NorMuon needs to reach its score, by the curve in --settings, over its own.
 """
 
-import contextlib
 import math
 import statistics
 from collections.abc import Sequence
@@ -32,11 +31,14 @@ VARIANTS: dict[str, dict[str, Any]] = {
     IDENTITY: {},
     "No orthogonalising": {"Orthogonal": Rms},
     "Orthogonalising with many outputs too": {"_MANY_OUTPUTS": math.inf},
-    "No heavy damping": {"_HEAVY_DAMPING": 1},
-    "No damping for few rows": {"_SCARCE_DAMPING": 0},
-    "No annealing": {"_ANNEALING": ()},
+    "No heavy damping": {"_HEAVY_DAMPING": (1, 1), "_HEAVIER_DAMPING": (1, 1)},
+    "No heavier damping of a plain A": {"_HEAVIER_DAMPING": auto._HEAVY_DAMPING},
+    "No damping for few rows": {"_SCARCE_DAMPING": (0, 0)},
+    "The same damping for few rows everywhere": {"_SCARCE_DAMPING": (20, 20)},
+    "No annealing": {"_ANNEALING": [(x, x) for x in auto._HEAVY_DAMPING]},
     "No narrowing": {"_NARROWEST": 1},
-    "No holding": {"_FIRM": _FREE, "_LOOSE": _FREE},
+    "No holding": {"_FIRM": _FREE, "_GENTLE": _FREE, "_LOOSE": _FREE},
+    "Loose holding without a normalisation": {"_GENTLE": auto._LOOSE},
     "Adam's own rate for embeddings": {"_TABLE_MULTIPLE": 1},
     "K-FAC for a vocabulary's head": {"_VOCABULARY": math.inf},
 }
@@ -85,9 +87,7 @@ def ablate(job: Job, curve: dict[int, float], seeds: int) -> dict[str, Any]:
 
 def lower(job: Job, variant: str) -> tuple[Runner, Any]:
     runner = Runner(job, "kfac_identity" if variant == IDENTITY else "kfac")
-    with contextlib.ExitStack() as stack:
-        for name, value in VARIANTS[variant].items():
-            stack.enter_context(mock.patch.object(auto, name, value))
+    with mock.patch.dict(vars(auto), VARIANTS[variant]):
         return runner, runner.lower()
 
 

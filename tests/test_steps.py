@@ -119,13 +119,15 @@ def test_auto_gives_a_vocabularys_head_adams_step():
     assert_close(np.abs(step["head"]), np.ones((6, 1024)), 1e-9)
 
 
-def test_a_vocabularys_head_may_have_a_bias():
-    def loss_fn(params, x):
-        x = jax.nn.standardize(x @ params["hidden"])
-        logits = x @ params["head"] + params["bias"]
-        return kfac_lite.losses.l2_loss(logits).mean()
+@pytest.mark.parametrize("others", [0, 2])
+def test_a_vocabularys_head_may_have_a_bias_and_share_it_with_other_outputs(others):
+    def loss_fn(p, x):
+        x = jax.nn.standardize(x @ p["hidden"])
+        parts = [np.s_[:1024], np.s_[1024:]] if others else [np.s_[:]]
+        outputs = [x @ p["head"][:, part] + p["bias"][part] for part in parts]
+        return losses.l2_loss(jnp.hstack(outputs)).mean()
 
-    shapes = {"hidden": (3, 4), "head": (4, 1024), "bias": (1024,)}
+    shapes = {"hidden": (3, 4), "head": (4, 1024 + others), "bias": (1024 + others,)}
     params, x = {k: normal(*shape) for k, shape in shapes.items()}, normal(5, 3)
     assert kfac_lite.describe(loss_fn, params, x).blocks["bias"] == "dense"
     tx, grads = kfac_lite.scale_by_kfac(loss_fn, x), jax.grad(loss_fn)(params, x)
@@ -177,7 +179,10 @@ def test_auto_anneals_the_damping_of_a_plain_layer(step, a, g):
     assert_close(r.matrix(got), want, 1e-9)
 
 
-@pytest.mark.parametrize(("rows", "a", "g"), [(6, 2, 0.125), (3, 8, 2)])
+@pytest.mark.parametrize(
+    ("rows", "a", "g"),
+    [(6, 2, 0.125), (3, 8, 2)],
+)
 def test_auto_damps_a_factor_that_rests_on_few_rows(rows, a, g):
     """A is 6 wide and G is 3."""
     r = Regression(rows=rows)
@@ -212,9 +217,10 @@ def test_only_auto_pulls_a_weight_back_to_the_size_of_its_first_step(rule):
         update(state._replace(first_rms=scale * state.first_rms), grown)[0]
         for scale in (1, 4.1)
     )
-    # Only "first" has a normalisation after it and is no table.
+    # Of the two hidden layers, only "first" has a normalisation after it.
+    pulls = {"first": 0.5 * (1 - 1 / 4), "second": 0.1 * (1 - 1 / 4)}
     for name, x in params.items():
-        pull = 0.5 * (1 - 1 / 4) if name == "first" else 0.02 * (1 - 2 / 4)
+        pull = pulls.get(name, 0.02 * (1 - 2 / 4))
         want = (rule == "auto") * pull * sized(x)
         np.testing.assert_allclose(held[name] - free[name], want, atol=1e-12)
 
@@ -253,6 +259,24 @@ def test_auto_damps_a_convolution_more(rule, damping):
         stored = got[name][0]  # The default rule keeps a root of the inverse.
         inverse = stored.T @ stored if rule == "auto" else stored
         assert_close(inverse, damped(factor, damping), 1e-9)
+
+
+@pytest.mark.parametrize(("rows", "a", "g"), [(40, 1.5, 0.5), (2, 0.5 * 1.5**4, 8)])
+def test_auto_damps_an_orthogonalised_plain_layer(rows, a, g):
+    """A is 3 wide and G is 4."""
+    x, params = normal(rows, 3) + 1, {"hidden": normal(3, 4), "head": normal(4, 2)}
+
+    def loss_fn(p, x):
+        return losses.l2_loss(x @ p["hidden"] @ p["head"]).mean()
+
+    tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact")
+    _, state = tx.update(params, tx.init(params), params, batch=x)
+    for name, root, damping in [("A", x.T, a), ("G", params["head"], g)]:
+        factor = root @ root.T / np.sum(root**2) * len(root)
+        (stored,) = state.cache.inverses["hidden"][name]
+        # A factor whose damping is above 1 is divided by it.
+        want = damped(factor, damping) * max(damping, 1)
+        assert_close(stored.T @ stored, want, 1e-9)
 
 
 @pytest.mark.parametrize("level", [2, 3])

@@ -22,79 +22,86 @@ from kfac_lite._optimizer.rules.polar import Polar
 from kfac_lite._optimizer.rules.rms import Rms
 from kfac_lite._tracing.layers import Layer
 
-_HEAVY_DAMPING = 5
+# What the damping of A and of G is multiplied by. A plain layer that is orthogonalised,
+# and above all a recurrent one, needs more for A.
+_HEAVY_DAMPING, _HEAVIER_DAMPING = (5, 5), (15, 5)
+# The same for any other plain layer, at first and in the end.
+_ANNEALING = (8, 0.25), (32, 1)
+_ANNEALING_STEPS = 50
+# The multiple for a factor with as many rows as columns, without orthogonalising and
+# with it. Fewer rows raise it, up to a limit.
+_SCARCE_DAMPING, _SCARCEST_DAMPING = (20, 5), 80
 _TABLE_MULTIPLE = 4
 # A head with this many outputs is taken for a vocabulary's. Its words differ so much in
 # frequency that damping would stall the rare ones, so it takes Adam's step.
 _VOCABULARY = 1024
-# For each factor, the multiple of its damping at first and in the end.
-_ANNEALING = ("A", 8, 0.25), ("G", 32, 1)
-_ANNEALING_STEPS = 50
-# The multiple of the damping for a factor with as many rows as columns, and its limit.
-_SCARCE_DAMPING, _SCARCEST_DAMPING = 20, 80
 # A plain network with this many outputs, such as an autoencoder, learns much from each
 # example. Orthogonalising its steps would only cost time.
 _MANY_OUTPUTS = 128
 # Other plain networks need only this many Newton-Schulz iterations.
 _PLAIN_ITERATIONS = 3
 _NARROWEST = 1 / 8
-_FIRM, _LOOSE = Hold(room=1, strength=0.5), Hold(room=2, strength=0.02)
+_FIRM = Hold(room=1, strength=0.5)
+_GENTLE = Hold(room=1, strength=0.1)
+_LOOSE = Hold(room=2, strength=0.02)
 
 
 @dataclasses.dataclass(frozen=True)
 class Auto(Rule):
     """`Orthogonal` for hidden layers and `Rms` for output layers, with exceptions.
 
-    Convolutions and models that normalise have noisy gradients, and train best under
-    heavy damping. In a plain dense layer, damping starts heavy and becomes light. The
-    choice never looks at the shape of a layer's input, so it does not depend on
-    spelling or on the batch.
+    Most layers have noisy gradients, and train best under heavy damping. In a plain
+    layer that is not orthogonalised, damping starts heavy and becomes light. The choice
+    never looks at the shape of a layer's input, so it does not depend on spelling or on
+    the batch.
 
     Attributes:
-        inner: The rule that gives the direction.
-        multiple: What the user's damping is multiplied by.
-        anneals: Whether the damping also falls with the steps.
+        inner: The rule that gives the direction, but for its orthogonalisation.
+        multiples: What the user's damping is multiplied by, for A and for G.
+        anneals: Whether the multiples fall with the steps instead.
     """
 
     splits_factors = always_quick = True
 
     inner: Rule
-    multiple: float = 1
+    multiples: tuple[float, float] = (1, 1)
     anneals: bool = False
 
     @classmethod
     def choose(cls, block: Block, layer: Layer, estimator: str) -> Rule | None:
         if block.entrywise or not layer.uses:
             inner = Polar.choose(block, layer, estimator)
-            return inner and cls._around(inner)
+            return inner and cls(
+                inner.powers, inner, orthogonalization=inner.orthogonalization
+            )
         assert block.kernel is not None
         _, inputs, outputs = block.kernel.shape
         wide = block.kind == "dense" and outputs >= max(_VOCABULARY, 2 * inputs)
         if wide and layer.normalised and not layer.hidden:
             return None
-        noisy = layer.normalised or block.kind == "conv"
         # The empirical Fisher's G is not fit to whiten by, but `Polar` can use it.
         evening = Polar if estimator == "empirical" else Orthogonal
-        evens = layer.hidden and (noisy or 0 < layer.model_outputs < _MANY_OUTPUTS)
-        inner = (evening if evens else Rms).choose(block, layer, estimator)
+        inner = (evening if _is_evened(layer) else Rms).choose(block, layer, estimator)
         assert inner is not None
-        if not noisy and (how := inner.orthogonalization):
-            how = how._replace(iterations=_PLAIN_ITERATIONS)
-            inner = dataclasses.replace(inner, orthogonalization=how)
         narrowing = 1.0
         if layer.hidden and block.kind == "dense":
             narrowing = min(max(outputs / inputs, _NARROWEST), 1)
-        return cls._around(
+        how, plain = inner.orthogonalization, _is_plain(layer)
+        if how and plain:
+            how = how._replace(iterations=_PLAIN_ITERATIONS)
+        rule = cls(
+            inner.powers,
             inner,
-            multiple=_HEAVY_DAMPING if noisy else 1,
-            anneals=not noisy and estimator != "empirical",
-            step_multiple=narrowing**0.5 if evens else narrowing,
+            orthogonalization=how,
+            step_multiple=narrowing**0.5 if how else narrowing,
         )
-
-    @classmethod
-    def _around(cls, inner: Rule, **fields: Any) -> "Auto":
-        how = inner.orthogonalization
-        return cls(inner.powers, inner, orthogonalization=how, **fields)
+        if not plain:
+            return dataclasses.replace(rule, multiples=_HEAVY_DAMPING)
+        if estimator == "empirical":
+            return rule
+        if how:
+            return dataclasses.replace(rule, multiples=_HEAVIER_DAMPING)
+        return dataclasses.replace(rule, anneals=True)
 
     @classmethod
     def adam_multiple(cls, layer: Layer) -> float:
@@ -106,7 +113,9 @@ class Auto(Rule):
     @classmethod
     def hold(cls, layer: Layer) -> Hold:
         # Any other weight may need to grow several times over, to fit its data.
-        return _FIRM if layer.before_norm and layer.kind != "embedding" else _LOOSE
+        if layer.kind == "embedding" or not _is_evened(layer):
+            return _LOOSE
+        return _FIRM if layer.before_norm else _GENTLE
 
     @property
     def whitens(self) -> bool:
@@ -119,15 +128,15 @@ class Auto(Rule):
     def refresh(
         self, state: RuleState, measured: Measured, damping: Array
     ) -> tuple[dict[str, Array], RuleState]:
-        multiples: dict[str, Any] = dict.fromkeys(measured.means, self.multiple)
-        for name, first, last in _ANNEALING if self.anneals else ():
+        multiples: dict[str, Any] = dict(zip("AG", self.multiples))
+        for name, (first, last) in zip("AG", _ANNEALING if self.anneals else ()):
             time = measured.step.astype(damping.dtype) / _ANNEALING_STEPS
             multiples[name] = jnp.maximum(first / (1 + time), last)
-        dampings = {}
+        dampings, scarce = {}, _SCARCE_DAMPING[bool(self.orthogonalization)]
         for name, scarcity in measured.scarcity.items():
             # A factor made from too few rows has small eigenvalues that are only noise.
-            least = jnp.minimum(_SCARCE_DAMPING * scarcity**4, _SCARCEST_DAMPING)
-            dampings[name] = damping * jnp.maximum(multiples[name], least)
+            least = jnp.minimum(scarce * scarcity**4, _SCARCEST_DAMPING)
+            dampings[name] = damping * jnp.maximum(multiples.get(name, 1), least)
         return dampings, state
 
     def apply(
@@ -141,3 +150,13 @@ class Auto(Rule):
 
     def finish(self, preconditioner: Preconditioner, x: Array) -> Array:
         return self.inner.finish(preconditioner, x)
+
+
+def _is_plain(layer: Layer) -> bool:
+    return not layer.normalised and layer.kind != "conv"
+
+
+def _is_evened(layer: Layer) -> bool:
+    """Returns whether a layer's step is orthogonalised."""
+    few_outputs = 0 < layer.model_outputs < _MANY_OUTPUTS
+    return layer.hidden and (few_outputs or not _is_plain(layer))
