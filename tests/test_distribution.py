@@ -84,8 +84,10 @@ def test_only_a_refresh_adds_collectives(level, mapped):
 
 
 @pytest.mark.parametrize("mapped", [False, True])
-@pytest.mark.parametrize("devices", [1, 2, 4, 8])
-def test_each_device_factorises_its_share(devices, mapped):
+@pytest.mark.parametrize(
+    ("devices", "rule"), [(1, "rms"), (2, "rms"), (4, "rms"), (8, "rms"), (2, "auto")]
+)
+def test_each_device_factorises_its_share(devices, rule, mapped):
     def loss_fn(params, x):
         for w in params:
             x = jnp.tanh(x @ w)
@@ -95,7 +97,7 @@ def test_each_device_factorises_its_share(devices, mapped):
     params = arrangements.put([toys.normal(5, 5)] * 8, mesh, P())
     x = arrangements.put(toys.normal(16, 5), mesh, P("data"))
     axis = "data" if mapped else None
-    tx = kfac_lite.kfac(1e-2, loss_fn, x, step_rule="rms", axis_name=axis)
+    tx = kfac_lite.kfac(1e-2, loss_fn, x, step_rule=rule, axis_name=axis)
 
     def update(params, state, x):
         return tx.update(params, state, params, batch=x)
@@ -104,10 +106,12 @@ def test_each_device_factorises_its_share(devices, mapped):
         specs = {"in_specs": (P(), P(), P("data")), "out_specs": P()}
         update = jax.shard_map(update, mesh=mesh, **specs)
     text = jax.jit(update).lower(params, tx.init(params), x).compile().as_text()
-    # A CPU loops over its matrices.
-    assert len(re.findall(r"custom-call.*potrf", text)) == 1
+    # A CPU loops over its matrices. Under the default rule the last layer's two are a
+    # call of their own, in which each device has one and needs no loop.
+    calls, looped = (2, 14) if rule == "auto" else (1, 16)
+    assert len(re.findall(r"custom-call.*potrf", text)) == calls
     loops = re.findall(r"= \(.*f32\[(\d+),5,5\].*\) while\(", text)
-    assert loops == [str(16 // devices)]
+    assert loops == [str(looped // devices)]
 
 
 def test_devices_draw_different_labels():
