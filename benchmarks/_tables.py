@@ -81,7 +81,11 @@ def race(record: Record) -> str:
 def _lead(record: Record, ours: str, peer: str, scores: Sequence[float]) -> str:
     worst, best = (_leads.over(record, ours, [peer], f(scores)) for f in (max, min))
     lead = _leads.over(record, ours, [peer])
-    return f"{lead}" + f" ({worst} to {best})" * (str(worst) != str(best))
+    rows = record["optimizers"]
+    steps, bound = _leads.steps_to(_leads.curve(rows[peer]), statistics.fmean(scores))
+    in_steps = _leads.Lead(steps / rows[ours]["runs"][0]["steps"], bound)
+    spread = f" ({worst} to {best})" * (str(worst) != str(best))
+    return f"{lead}{spread}; {in_steps} in steps"
 
 
 def _untuned(record: Record) -> str:

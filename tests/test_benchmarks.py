@@ -327,6 +327,9 @@ def test_a_small_job_has_bundled_data_and_a_full_one_asks_for_more(name):
         found(path) for path, _ in jax.tree.leaves_with_path(job.param_shapes)
     )
     assert not job.edges or any(f"'{edge}'" in paths for edge in job.edges)
+    if name in ("gru", "ngram", "regression"):
+        assert jobs.load(name, "full", Paths()).source == job.source
+        return
     with pytest.raises(UserError, match="--size=small"):
         jobs.load(name, "full", Paths())
 

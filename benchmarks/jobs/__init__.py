@@ -16,10 +16,17 @@ TUNING = ("lm", "lm-batch", "vit", "resnet-bn", "diffusion", "vae", "autoencoder
 CHECK = ("lm-long", "finetune", "graph")
 # Small float32 races on MNIST and Shakespeare, which the commands run by default.
 CLASSIC = ("autoencoder", "resnet", "gpt")
+# Small models of other kinds, at batches of 8 to 64. Only their data has two sizes.
+SMALL_BATCH = ("mlp", "convnet", "mixer", "gru", "ngram", "regression")
 # These measure what an optimizer costs, and are in no race by default.
 COSTS = ("lm-1b", "widths")
-GROUPS = {"league": TUNING + CHECK, "tuning": TUNING, "check": CHECK}
-NAMES = tuple(dict.fromkeys(TUNING + CHECK + CLASSIC + COSTS))
+GROUPS = {
+    "league": TUNING + CHECK,
+    "tuning": TUNING,
+    "check": CHECK,
+    "small-batch": SMALL_BATCH,
+}
+NAMES = tuple(dict.fromkeys(TUNING + CHECK + CLASSIC + SMALL_BATCH + COSTS))
 SIZES = ("full", "small")
 
 
