@@ -179,10 +179,7 @@ def test_auto_anneals_the_damping_of_a_plain_layer(step, a, g):
     assert_close(r.matrix(got), want, 1e-9)
 
 
-@pytest.mark.parametrize(
-    ("rows", "a", "g"),
-    [(6, 2, 0.125), (3, 8, 2)],
-)
+@pytest.mark.parametrize(("rows", "a", "g"), [(6, 2, 0.125), (3, 8, 2)])
 def test_auto_damps_a_factor_that_rests_on_few_rows(rows, a, g):
     """A is 6 wide and G is 3."""
     r = Regression(rows=rows)

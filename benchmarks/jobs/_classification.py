@@ -1,5 +1,6 @@
 """Classifies Fashion-MNIST, with crops, flips and label smoothing."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import optax
 from jax import Array
 
 from benchmarks.jobs import _data
-from benchmarks.jobs.job import Job, Paths, initialiser, mean_in_chunks
+from benchmarks.jobs.job import Job, Paths, apply, initialiser, mean_in_chunks
 
 # Maps the parameters and a batch of images to logits.
 Predict = Callable[[Any, Array], Array]
@@ -60,6 +61,14 @@ def job(
         clip=1.0,
         **fields,
     )
+
+
+def stateless_job(
+    model: nn.Module, batch: int, size: str, paths: Paths, **fields: Any
+) -> Job:
+    """The job for a model that is tested just as it is trained."""
+    predict = functools.partial(apply, model)
+    return job(model, predict, lambda *_: predict, batch, size, paths, **fields)
 
 
 def _inputs(images: Array) -> Array:

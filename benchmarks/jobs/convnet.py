@@ -1,12 +1,10 @@
 """A convolutional classifier with no normalisation, at a small batch."""
 
-import functools
-
 import flax.linen as nn
 from jax import Array
 
 from benchmarks.jobs import _classification
-from benchmarks.jobs.job import Job, Paths, apply
+from benchmarks.jobs.job import Job, Paths
 
 
 class ConvNet(nn.Module):
@@ -19,9 +17,8 @@ class ConvNet(nn.Module):
 
 
 def load(size: str, paths: Paths) -> Job:
-    predict = functools.partial(apply, ConvNet())
-    return _classification.job(
-        *(ConvNet(), predict, lambda *_: predict, 16, size, paths),
+    return _classification.stateless_job(
+        *(ConvNet(), 16, size, paths),
         steps=600,
         rate=4e-3,
         weight_decay=0.01,

@@ -1,12 +1,10 @@
 """An MLP-Mixer (Tolstikhin et al., 2021), at a small batch."""
 
-import functools
-
 import flax.linen as nn
 from jax import Array
 
 from benchmarks.jobs import _classification
-from benchmarks.jobs.job import Job, Paths, apply
+from benchmarks.jobs.job import Job, Paths
 
 
 class Mixer(nn.Module):
@@ -23,9 +21,8 @@ class Mixer(nn.Module):
 
 
 def load(size: str, paths: Paths) -> Job:
-    predict = functools.partial(apply, Mixer())
-    return _classification.job(
-        *(Mixer(), predict, lambda *_: predict, 16, size, paths),
+    return _classification.stateless_job(
+        *(Mixer(), 16, size, paths),
         steps=600,
         rate=4e-3,
         weight_decay=0.01,

@@ -1,12 +1,10 @@
 """A plain classifier of three dense layers, at a small batch."""
 
-import functools
-
 import flax.linen as nn
 from jax import Array
 
 from benchmarks.jobs import _classification
-from benchmarks.jobs.job import Job, Paths, apply
+from benchmarks.jobs.job import Job, Paths
 
 
 class MLP(nn.Module):
@@ -17,9 +15,8 @@ class MLP(nn.Module):
 
 
 def load(size: str, paths: Paths) -> Job:
-    predict = functools.partial(apply, MLP())
-    return _classification.job(
-        *(MLP(), predict, lambda *_: predict, 32, size, paths),
+    return _classification.stateless_job(
+        *(MLP(), 32, size, paths),
         steps=600,
         rate=4e-3,
         weight_decay=0.01,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.jobs import _classification
-from benchmarks.jobs.job import Job, Paths, apply, half_precision
+from benchmarks.jobs.job import Job, Paths, half_precision
 
 
 class ViT(nn.Module):
@@ -40,9 +40,8 @@ def load(size: str, paths: Paths) -> Job:
     model, batch, steps = ViT(6, 192, 3, 4), 512, 800
     if size == "small":
         model, batch, steps = ViT(2, 48, 2, 7), 128, 400
-    predict = functools.partial(apply, model)
-    return _classification.job(
-        *(model, predict, lambda params, images: predict, batch, size, paths),
+    return _classification.stateless_job(
+        *(model, batch, size, paths),
         steps=steps,
         rate=2e-3,
         weight_decay=0.05,
