@@ -10,12 +10,14 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 import released_runs as runs
+import scipy.linalg
 import toys
 import wide_model
 from flax import serialization, traverse_util
 from released_runs import ENDS_AT, SAVED_AT
 
 import kfac_lite
+from kfac_lite._optimizer import budget
 
 pytestmark = pytest.mark.filterwarnings("ignore:These matrices", "ignore:Sharding info")
 FORMAT_1 = Path(__file__).parent / "state_format_1"
@@ -171,6 +173,32 @@ def test_format_1_opens_with_padded_and_wide_layers(name):
     assert jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, target)
     estimates = (state if name == "adaptive" else state[0]).estimates
     assert toys.flat(estimates.factors["params/Dense_3/kernel"]).any()
+
+
+@pytest.mark.parametrize("sample", ["whole", "diagonal"])
+@pytest.mark.parametrize(("ndim", "limit"), [(2, 13), (3, 100), (4, None)])
+def test_a_kernels_factor_for_each_axis_is_folded_into_their_product(
+    sample, ndim, limit, monkeypatch
+):
+    """The samples are of the swap. In one, the factor of axis 2 is a diagonal."""
+    stored, own = read("convolution")[sample], {"conv": jnp.ones((2, 2, 15, 12))}
+    monkeypatch.setattr(budget, "_SMALL_MODEL", 0)
+    tx = kfac_lite.scale_by_kfac(max_factor_size=limit)
+    state = kfac_lite.restore(tx.init(own), stored)
+    old, new = stored["estimates"]["factors"]["conv"], state.estimates.factors["conv"]
+    toys.assert_same(new["axis3"], old["axis3"])
+    toys.assert_same(state.first_moment, stored["first_moment"])
+    toys.assert_same(state.estimates.weights, stored["estimates"]["weights"])
+
+    axes = [old[f"axis{i}"][0] for i in range(3)]
+    want = functools.reduce(np.kron, [np.diag(x) if x.ndim == 1 else x for x in axes])
+    want *= np.trace(old["axis3"][0]) / np.trace(want)
+    got = new["axis0_axis1_axis2"]
+    assert got.ndim == ndim
+    blocks = got.reshape(-1, *got.shape[-2:]) if ndim > 2 else got.reshape(-1, 1, 1)
+    kept = scipy.linalg.block_diag(*np.ones(blocks.shape))
+    want = kept * np.pad(want, (0, len(kept) - len(want)))
+    toys.assert_close(scipy.linalg.block_diag(*blocks), want)
 
 
 def test_a_cache_of_another_layout_is_built_again():

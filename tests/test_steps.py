@@ -1,5 +1,7 @@
 """Each step rule and inverse, against its formula in NumPy."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -348,6 +350,33 @@ def test_tnt_takes_a_symmetric_root_along_each_axis():
     ]
     want = sized(np.einsum("ia,jb,kc,abc->ijk", *roots, g))
     assert_close(tx.update(g, tx.init(g))[0], want, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows"), [((2, 2, 3, 5), 12), ((5, 2, 3, 2), 10), ((2, 1, 2, 2, 9), 8)]
+)
+def test_the_swap_takes_a_kernel_of_four_axes_for_a_matrix(shape, rows):
+    g = normal(*shape)
+    m, tx = np.reshape(g, (rows, -1)), kfac_lite.scale_by_kfac()
+    white = damped(m @ m.T, 0.1, -0.5) @ m @ damped(m.T @ m, 0.1, -0.5)
+    want = sized(linalg.orthogonalize(white, steps=5)).reshape(shape)
+    assert_close(jax.jit(tx.update)(g, tx.init(g))[0], want, 1e-9)
+
+
+def test_the_swap_holds_a_kernel_firmly_a_matrix_gently_and_a_column_loosely():
+    pulls = {(2, 2, 3, 4): 0.5 * 3 / 4, (3, 4): 0.1 * 3 / 4, (5, 1): 0.02 * 2 / 4}
+    params, tx = [normal(*shape) for shape in pulls], kfac_lite.scale_by_kfac()
+    update = jax.jit(functools.partial(tx.update, params))
+    # By this step the limits have doubled.
+    state = update(tx.init(params), params)[1]._replace(step=jnp.int32(6000))
+    held, free = (
+        update(state._replace(first_rms=x * state.first_rms), [8 * w for w in params])[
+            0
+        ]
+        for x in (1, 4.1)
+    )
+    for pull, w, a, b in zip(pulls.values(), params, held, free):
+        assert_close(a - b, pull * sized(w), 1e-9)
 
 
 def test_a_wide_factor_is_kept_diagonal():

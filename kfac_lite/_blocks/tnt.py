@@ -1,5 +1,8 @@
 """The fallback for matrices: Tensor Normal Training (Ren and Goldfarb, 2021)."""
 
+import math
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -38,3 +41,28 @@ class Tnt(Block):
         roots = [kronecker.trace(x).sum() ** (1 / len(sums)) for x in sums.values()]
         scale = linalg.tnt_scale([root.reshape(1, 1) for root in roots])
         return super().finish({name: x * scale for name, x in sums.items()})
+
+
+class FoldedTnt(Tnt):
+    """Takes its weight for a matrix. Each factor is named after the axes that it joins.
+
+    A convolution trains better so than with a factor for each side of its window.
+    """
+
+    @property
+    def sides(self) -> tuple[Factor, ...]:
+        axes = super().sides
+        rows = squarest_split([axis.size for axis in axes])
+
+        def join(axes: Sequence[Factor]) -> Factor:
+            size = math.prod(axis.size for axis in axes)
+            return Factor("_".join(x.name for x in axes), size, self.is_wide(size))
+
+        return join(axes[:rows]), join(axes[rows:])
+
+
+def squarest_split(dims: Sequence[int]) -> int:
+    """Returns how many leading axes to take as rows, to make the squarest matrix."""
+    return min(
+        range(1, len(dims)), key=lambda i: math.prod(dims[:i]) + math.prod(dims[i:])
+    )

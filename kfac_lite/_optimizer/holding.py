@@ -47,13 +47,13 @@ class Held:
 def find(plan: Plan) -> list[Held]:
     """Returns the matrices that the plan's rule holds."""
     held = []
-    parts = [(x.layer, x.block.kernel, plan.places[x]) for x in plan.by_name]
+    parts = [(x.block, x.layer, x.block.kernel, plan.places[x]) for x in plan.by_name]
     # A bias that is folded into its kernel's layer has none of its own.
-    layers = {layer.leaf: layer for layer in plan.blocks.values()}
-    parts += [(x, None, plan.places[i]) for i, x in layers.items() if i in plan.adam]
-    for layer, kernel, places in parts:
+    blocks = {block.leaf: (block, layer) for block, layer in plan.blocks.items()}
+    parts += [(*x, None, plan.places[i]) for i, x in blocks.items() if i in plan.adam]
+    for block, layer, kernel, places in parts:
         whole = plan.shapes[layer.leaf]
-        hold = plan.options.rule.hold(layer)
+        hold = plan.options.rule.hold(block, layer)
         if hold and (layer.kernel or layer.kind == "tnt"):
             columns = math.prod(whole[-1:])
             shape = kernel.shape if kernel else (1, math.prod(whole[:-1]), columns)

@@ -156,7 +156,8 @@ def make(options: Options, own: PyTree, params: PyTree, batch: Packed) -> Plan:
         layers = [layering.fallback(i, shape, None) for i, shape in shapes.items()]
 
     limit = None if options.budgeted else _blocks.factor_limit(options.max_factor_size)
-    blocks = _blocks.build(layers, params, limit)
+    built = _blocks.build(layers, params, limit)
+    blocks = {options.rule.adapt(block): layer for block, layer in built.items()}
     entries = _entries(options, estimator, blocks)
     covered = {leaf for entry in entries for leaf in entry.block.leaves}
     names = parameters.names(params)

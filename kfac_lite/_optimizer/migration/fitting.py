@@ -4,7 +4,8 @@ They differ if a release or an option changed a parameter's block or its rule. S
 are nested dicts here, and the target holds only shapes.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -123,7 +124,33 @@ def _convert_layer(stored: Nested, target: Nested) -> Nested:
             found[name] = np.diagonal(factor, axis1=1, axis2=2)
         else:
             found[name] = factor
+    for name in target.keys() - whole.keys():
+        axes = [whole.get(axis) for axis in name.split("_")]
+        if all(x is not None and x.ndim < 4 for x in axes):
+            found[name] = _fold(axes, target[name].shape)
     return found
+
+
+def _fold(axes: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+    """Returns what a `FoldedTnt` keeps of the Kronecker product of its axes' factors.
+
+    That product can be far too large to form. It is given the first factor's trace,
+    since every factor of a gradient has the same.
+    """
+    axes = [np.asarray(x, np.float64) for x in axes]
+    sizes = [x.shape[1] for x in axes]
+    if len(shape) == 2:
+        rows = columns = np.arange(shape[1])
+    else:
+        rows = np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+        columns = rows.swapaxes(-1, -2)
+    size = math.prod(sizes)
+    product = (rows < size) & (columns < size)  # The last block may end in zeros.
+    places = zip(*(np.unravel_index(x % size, sizes) for x in (rows, columns)))
+    for (factor,), (i, j) in zip(axes, places):
+        product = product * (factor[i, j] if factor.ndim == 2 else factor[i] * (i == j))
+    traces = [np.trace(x) if x.ndim == 2 else x.sum() for (x,) in axes[1:]]
+    return product.reshape(shape) / (math.prod(traces) or 1)
 
 
 def _cut(factor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

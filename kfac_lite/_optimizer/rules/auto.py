@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_lite._blocks.base import Block
+from kfac_lite._blocks.tnt import FoldedTnt
 from kfac_lite._optimizer.rules.base import (
     Hold,
     Measured,
@@ -41,6 +42,8 @@ _MANY_OUTPUTS = 128
 # Other plain networks need only this many Newton-Schulz iterations.
 _PLAIN_ITERATIONS = 3
 _NARROWEST = 1 / 8
+# A `tnt` weight with this many axes is taken for a convolution's kernel.
+_FOLDED_AXES = 4
 _FIRM = Hold(room=1, strength=0.5)
 _GENTLE = Hold(room=1, strength=0.1)
 _LOOSE = Hold(room=2, strength=0.02)
@@ -66,6 +69,13 @@ class Auto(Rule):
     inner: Rule
     multiples: tuple[float, float] = (1, 1)
     anneals: bool = False
+
+    @classmethod
+    def adapt(cls, block: Block) -> Block:
+        if block.kind != "tnt" or len(block.dims) < _FOLDED_AXES:
+            return block
+        fields = dataclasses.fields(block)
+        return FoldedTnt(*(getattr(block, field.name) for field in fields))
 
     @classmethod
     def choose(cls, block: Block, layer: Layer, estimator: str) -> Rule | None:
@@ -111,7 +121,10 @@ class Auto(Rule):
         return _TABLE_MULTIPLE if is_table and layer.normalised and layer.hidden else 1
 
     @classmethod
-    def hold(cls, layer: Layer) -> Hold:
+    def hold(cls, block: Block, layer: Layer) -> Hold:
+        if block.kind == "tnt" and len(block.dims) > 1:
+            # Nothing is known of what follows it, but most convolutions are normalised.
+            return _FIRM if isinstance(block, FoldedTnt) else _GENTLE
         # Any other weight may need to grow several times over, to fit its data.
         if layer.kind == "embedding" or not _is_evened(layer):
             return _LOOSE

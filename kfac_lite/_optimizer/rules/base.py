@@ -104,6 +104,11 @@ class Rule:
     )
 
     @classmethod
+    def adapt(cls, block: Block) -> Block:
+        """Returns the block in the form that this rule works on."""
+        return block
+
+    @classmethod
     def choose(cls, block: Block, layer: Layer, estimator: str) -> "Rule | None":
         """Returns the rule for one layer, or None to give it Adam's step."""
         raise NotImplementedError
@@ -114,7 +119,7 @@ class Rule:
         return 1
 
     @classmethod
-    def hold(cls, layer: Layer) -> Hold | None:
+    def hold(cls, block: Block, layer: Layer) -> Hold | None:
         """Returns how a layer's matrices are kept from growing, if they are."""
         return None
 

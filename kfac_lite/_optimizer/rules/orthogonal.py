@@ -3,6 +3,7 @@
 from jax import Array
 
 from kfac_lite._blocks.base import Block
+from kfac_lite._blocks.tnt import squarest_split
 from kfac_lite._optimizer.rules.base import (
     Orthogonalization,
     Preconditioner,
@@ -10,7 +11,7 @@ from kfac_lite._optimizer.rules.base import (
     RuleState,
     safe_powers,
 )
-from kfac_lite._optimizer.rules.polar import Polar, squarest_split
+from kfac_lite._optimizer.rules.polar import Polar
 from kfac_lite._tracing.layers import Layer
 
 

@@ -1,10 +1,9 @@
 """`step_rule="polar"`: K-FAC's direction, orthogonalised as in Muon."""
 
-import math
-
 from jax import Array
 
 from kfac_lite._blocks.base import Block
+from kfac_lite._blocks.tnt import squarest_split
 from kfac_lite._optimizer.rules.base import (
     Orthogonalization,
     Preconditioner,
@@ -37,10 +36,3 @@ class Polar(Rule):
         magnitude: Array,
     ) -> tuple[Array, RuleState]:
         return preconditioner(momentum), state
-
-
-def squarest_split(dims: tuple[int, ...]) -> int:
-    """Returns how many leading axes to take as rows, to make the squarest matrix."""
-    return min(
-        range(1, len(dims)), key=lambda i: math.prod(dims[:i]) + math.prod(dims[i:])
-    )
