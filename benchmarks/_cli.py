@@ -55,6 +55,7 @@ _FLAGS: dict[str, tuple[Any, ...]] = {
         "Programs to compile at once. More than 1 may disturb their choice of kernels.",
     ),
     "seeds": (flags.DEFINE_integer, 3, "How many seeds each optimizer races."),
+    "swap": (flags.DEFINE_bool, False, "Ablate the optimizer that is given no loss."),
     "restart": (
         flags.DEFINE_bool,
         False,

@@ -20,6 +20,8 @@ Options = Mapping[str, Any]
 WARMUP_SHARE = 0.05
 # What the documentation advises: this times AdamW's rate, and its decay over this.
 RATE_MULTIPLE = 4
+# So much damping turns the factors into the identity.
+IDENTITY_DAMPING = 1e6
 _MICRO_BATCHES = 4
 
 
@@ -231,8 +233,7 @@ CONTESTANTS = {
     "kfac_untuned": _ours(kfac_lite.losses),
     "kfac_unmarked": _ours(optax.losses),
     "kfac_swap": _ours(None),
-    # So much damping turns the factors into the identity.
-    "kfac_identity": _ours(kfac_lite.losses, damping=1e6),
+    "kfac_identity": _ours(kfac_lite.losses, damping=IDENTITY_DAMPING),
     # Without the memory budget, and with a diagonal for each factor wider than 513.
     "kfac_whole": _ours(kfac_lite.losses, max_factor_size=4096),
     "kfac_diagonal": _ours(kfac_lite.losses, max_factor_size=513),

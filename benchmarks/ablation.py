@@ -4,6 +4,7 @@
 
 Each variant has its rate tuned, and then runs on fresh seeds. Its lead is the number of
 steps that NorMuon needs to reach its score, by the curve in --settings, over its own.
+With --swap, the optimizer is given no loss.
 """
 
 import math
@@ -14,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks import _cli, _leads, _records, _search, _settings, report, tune
-from benchmarks._optimizers import RATE_MULTIPLE
+from benchmarks._optimizers import IDENTITY_DAMPING, RATE_MULTIPLE
 from benchmarks._runner import Runner
 from benchmarks.jobs import TUNING
 from benchmarks.jobs.job import Job
@@ -42,10 +43,19 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "Adam's own rate for embeddings": {"_TABLE_MULTIPLE": 1},
     "K-FAC for a vocabulary's head": {"_VOCABULARY": math.inf},
 }
+SWAP_VARIANTS: dict[str, dict[str, Any]] = {
+    DEFAULT: {},
+    IDENTITY: {},
+    "Gentle holding for convolutions too": {"_FIRM": auto._GENTLE},
+    "That, and a factor for each axis": {"_FOLDED_AXES": math.inf},
+    "Those, and loose holding": {"_FOLDED_AXES": math.inf, "_GENTLE": auto._LOOSE},
+}
 
 
 def main(argv: Sequence[str]) -> None:
-    values = _cli.parse(argv, __doc__, "DATA settings output seeds", races=list(TUNING))
+    values = _cli.parse(
+        argv, __doc__, "DATA settings output seeds swap", races=list(TUNING)
+    )
     settings = _settings.read(Path(values.settings))
     jobs = _cli.load_jobs(values)
     curves = {job.name: _rivals_curve(settings, job) for job in jobs}
@@ -57,17 +67,22 @@ def main(argv: Sequence[str]) -> None:
         "jobs": {},
     }
     for job in jobs:
-        record["jobs"][job.name] = ablate(job, curves[job.name], values.seeds)
+        record["jobs"][job.name] = ablate(
+            job, curves[job.name], values.seeds, values.swap
+        )
         _records.write(path, record)
     report.draw(Path(values.output))
 
 
-def ablate(job: Job, curve: dict[int, float], seeds: int) -> dict[str, Any]:
+def ablate(job: Job, curve: dict[int, float], seeds: int, swap: bool) -> dict[str, Any]:
     """Returns the runs and the lead of each variant that differs on this job."""
     rows: dict[str, Any] = {}
     programs, start = set(), {"learning_rate": RATE_MULTIPLE * job.rate}
-    for name in VARIANTS:
-        runner, lowered = lower(job, name)
+    for name, replaced in (SWAP_VARIANTS if swap else VARIANTS).items():
+        options = {"damping": IDENTITY_DAMPING} if name == IDENTITY else {}
+        runner = Runner(job, "kfac_swap" if swap else "kfac", options)
+        with mock.patch.dict(vars(auto), replaced):
+            lowered = runner.lower()
         if (program := lowered[1][0].as_text()) in programs:
             continue
         programs.add(program)
@@ -83,12 +98,6 @@ def ablate(job: Job, curve: dict[int, float], seeds: int) -> dict[str, Any]:
         lead = _records.number(steps / job.steps), bound
         rows[name] = {"tuning": tuning, "runs": runs, "lead": lead}
     return rows
-
-
-def lower(job: Job, variant: str) -> tuple[Runner, Any]:
-    runner = Runner(job, "kfac_identity" if variant == IDENTITY else "kfac")
-    with mock.patch.dict(vars(auto), VARIANTS[variant]):
-        return runner, runner.lower()
 
 
 def _rivals_curve(settings: dict[str, Any], job: Job) -> dict[int, float]:
