@@ -65,7 +65,8 @@ def steps_to(curve: Mapping[int, float], target: float) -> Lead:
     """Interpolates in the logarithm of the steps, and never extrapolates."""
     before, after = bracket(curve, target)
     if after is None:
-        return Lead(max(curve), "over ")
+        # Schedules that only overfit say nothing of how far behind the peer is.
+        return Lead(min(curve, key=curve.__getitem__), "over ")
     if before is None or math.isinf(curve[before]):
         return Lead(after, "under ")
     part = (curve[before] - target) / (curve[before] - curve[after])

@@ -110,6 +110,7 @@ class Search(NamedTuple):
         if after:
             return round(after / 2) if after > max(self.steps / 3, 1) else None
         assert before is not None
-        if before >= _LONGEST * self.steps or math.isinf(curve[before]):
+        worsening = math.isinf(curve[before]) or curve[before] > min(curve.values())
+        if worsening or before >= _LONGEST * self.steps:
             return None
         return round(before * math.sqrt(2)) if len(curve) == 1 else before * 2

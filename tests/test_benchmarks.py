@@ -143,6 +143,15 @@ def test_a_curve_is_never_extrapolated():
     assert _leads.steps_to(curve, 99) == (100, "under ")
 
 
+def test_a_peer_that_overfits_is_stopped_and_judged_by_its_best_schedule():
+    def score(steps, learning_rate):
+        return bowl(0.01)(100, learning_rate) + abs(math.log(steps / 141))
+
+    curve = _leads.curve({"tuning": search(score, [-99]), "runs": []})
+    assert list(curve) == [100, 141, 282]
+    assert _leads.steps_to(curve, -99) == (141, "over ")
+
+
 def test_a_lead_is_in_seconds_and_a_loss_shows_as_one():
     def run(steps, score, seconds=1):
         return {"steps": steps, "values": {}, "score": score, "seconds": seconds}
