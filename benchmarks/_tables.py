@@ -9,7 +9,13 @@ from benchmarks import _leads, _optimizers, jobs
 
 Record = dict[str, Any]
 
-_RIVALS = {"AdamW": ["adam"], "NorMuon or SOAP": _optimizers.MATRIX_PEERS}
+# The summary's columns, each with one of ours and its rivals.
+_MATCHES = {
+    "`kfac` over AdamW": ("kfac", ["adam"]),
+    "`kfac` over NorMuon or SOAP": ("kfac", _optimizers.MATRIX_PEERS),
+    "`kfac_unmarked` over NorMuon": ("kfac_unmarked", ["normuon"]),
+    "`kfac_swap` over NorMuon": ("kfac_swap", ["normuon"]),
+}
 _MARKS = (
     "A score marked * is that of the tuning seed. A count marked + is of a search that "
     "its budget cut short."
@@ -23,12 +29,16 @@ def figure(value: float) -> str:
 
 def league(records: Sequence[Record]) -> str:
     """The summary: one row a job, then geometric means."""
+    matches = {
+        title: match
+        for title, match in _MATCHES.items()
+        if any(_leads.over(record, *match) for record in records)
+    }
+    if not matches:
+        return ""
 
     def leads(record: Record) -> list[_leads.Lead | None]:
-        return [
-            *(_leads.over(record, "kfac", peers) for peers in _RIVALS.values()),
-            _leads.over(record, "kfac_swap", ["normuon"]),
-        ]
+        return [_leads.over(record, *match) for match in matches.values()]
 
     body = [[_code(x["race"]), *(lead or "" for lead in leads(x))] for x in records]
     groups = {
@@ -41,14 +51,13 @@ def league(records: Sequence[Record]) -> str:
         if len(rows) > 1:
             means = (all(x) and _leads.geometric_mean(x) for x in zip(*rows))
             body.append([f"Geometric mean of {title}", *(x or "" for x in means)])
-    head = [f"`kfac` over {name}" for name in _RIVALS] + ["`kfac_swap` over NorMuon"]
     return _section(
         "Times sooner",
         "A lead is the seconds that a peer needs to reach our mean score, over our "
         "seconds. Under 1, we lose. `kfac` is the defaults with only the rate tuned. "
         "`kfac_unmarked` takes Optax's loss, `kfac_swap` takes none, and "
         "`kfac_identity` has the identity for its factors.",
-        _table(["job", *head], body),
+        _table(["job", *matches], body),
     )
 
 

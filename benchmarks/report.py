@@ -45,11 +45,11 @@ def draw(folder: Path) -> None:
                 "Move it away, or run that benchmark again."
             ) from error
     raced = [x for x in races.values() if x["optimizers"].get("kfac", {}).get("runs")]
-    summary = [_tables.league(raced)] if raced else []
-    text = "\n\n".join(["# Results", *summary, *sections]) + "\n"
+    summary = _tables.league(raced or list(races.values()))
+    text = "\n\n".join(filter(None, ["# Results", summary, *sections])) + "\n"
     _files.write_whole(folder / "results.md", text.encode())
     _cli.say(f"\n{text}\nWrote {folder / 'results.md'}")
-    if races:
+    if raced:
         if importlib.util.find_spec("matplotlib") is None:
             raise UserError(
                 "The plot needs matplotlib. Run `pip install -e '.[examples]'`, then "
