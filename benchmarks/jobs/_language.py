@@ -14,6 +14,20 @@ from benchmarks.jobs.job import Job, apply, initialiser, mean_in_chunks
 from examples._errors import UserError
 
 
+def check_length(train: np.ndarray, validation: np.ndarray, context: int) -> None:
+    if min(len(train), len(validation)) <= context:
+        raise UserError(
+            f"The text is too short: {len(validation)} tokens are held out, and one "
+            f"example takes {context + 1}. Give a longer one."
+        )
+
+
+def windows(tokens: Array, starts: Array, context: int) -> tuple[Array, Array]:
+    """Returns the `context` tokens from each start, and the token after each."""
+    found = tokens[starts[:, None] + jnp.arange(context + 1)].astype(jnp.int32)
+    return found[:, :-1], found[:, 1:]
+
+
 def job(
     model: nn.Module,
     train: np.ndarray,
@@ -24,21 +38,13 @@ def job(
     **fields: Any,
 ) -> Job:
     """`starts(key, step)` says where a batch's windows begin. By default, anywhere."""
-    if min(len(train), len(validation)) <= context:
-        raise UserError(
-            f"The text is too short: {len(validation)} tokens are held out, and one "
-            f"example takes {context + 1}. Give a longer one."
-        )
-
-    def windows(tokens: Array, starts: Array) -> tuple[Array, Array]:
-        found = tokens[starts[:, None] + jnp.arange(context + 1)].astype(jnp.int32)
-        return found[:, :-1], found[:, 1:]
+    check_length(train, validation, context)
 
     def sample(data: Any, key: Array, step: Array) -> tuple[Array, Array]:
         if starts:
-            return windows(data["train"], starts(key, step))
+            return windows(data["train"], starts(key, step), context)
         anywhere = jax.random.randint(key, (batch,), 0, len(train) - context)
-        return windows(data["train"], anywhere)
+        return windows(data["train"], anywhere, context)
 
     def entropies(losses: Any, params: Any, batch: Any) -> Array:
         logits = apply(model, params, batch[0])
@@ -46,7 +52,7 @@ def job(
 
     def score(params: Any, data: Any) -> Array:
         def each(rows: Array) -> Array:
-            held_out = windows(data["validation"], rows * context)
+            held_out = windows(data["validation"], rows * context, context)
             return entropies(optax.losses, params, held_out).mean(1)
 
         return mean_in_chunks(each, (len(validation) - 1) // context, batch)

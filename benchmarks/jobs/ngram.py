@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from benchmarks.jobs import _language
 from benchmarks.jobs.job import Job, Paths, apply, initialiser
 from examples import _text_data
 
@@ -27,11 +28,12 @@ class Ngram(nn.Module):
 
 def load(size: str, paths: Paths) -> Job:
     text = _text_data.load(paths.text)
+    _language.check_length(text.train, text.validation, CONTEXT)
     model = Ngram(len(text.alphabet))
 
     def windows(tokens: Array, starts: Array) -> tuple[Array, Array]:
-        found = tokens[starts[:, None] + jnp.arange(CONTEXT + 1)].astype(jnp.int32)
-        return found[:, :-1], found[:, -1]
+        inputs, following = _language.windows(tokens, starts, CONTEXT)
+        return inputs, following[:, -1]
 
     def sample(data: Any, key: Array, step: Array) -> Any:
         starts = jax.random.randint(key, (BATCH,), 0, len(text.train) - CONTEXT)

@@ -22,9 +22,9 @@ _LIMIT, _LARGE_MODEL_LIMIT, _LARGE_MODEL = 5.9, 2.95, 500_000_000
 _SMALL_MODEL, _SMALL_STATE = 1_000_000, 2**26
 # The time to invert a block grows with the cube of its width.
 _WIDEST, _NARROWEST = 4096, 8
-# A side this long, and this many times the weight's other side, is taken for a
+# A side this long, and this many times the weight's other side, is a list such as a
 # vocabulary. Its order means nothing, so blocks would only cost memory.
-_VOCABULARY, _THIN = 16_384, 16
+_LONG, _THIN = 16_384, 16
 
 
 def fit(plan: Plan) -> Plan:
@@ -63,7 +63,7 @@ def _split(entry: Entry, proportion: float, average: float, whole_up_to: int) ->
         if factor.diagonal or size <= max(widest, whole_up_to):
             return None
         other_side = math.prod(entry.block.dims) / size
-        if widest < _NARROWEST or size > max(_VOCABULARY, _THIN * other_side):
+        if widest < _NARROWEST or size > max(_LONG, _THIN * other_side):
             return 1
         pieces = math.ceil(size / widest)
         return 8 * math.ceil(factor.size / pieces / 8)
