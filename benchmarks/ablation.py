@@ -47,8 +47,11 @@ SWAP_VARIANTS: dict[str, dict[str, Any]] = {
     DEFAULT: {},
     IDENTITY: {},
     "Gentle holding for convolutions too": {"_FIRM": auto._GENTLE},
-    "That, and a factor for each axis": {"_FOLDED_AXES": math.inf},
-    "Those, and loose holding": {"_FOLDED_AXES": math.inf, "_GENTLE": auto._LOOSE},
+    "A factor for each axis, held gently": {"_FOLDED_AXES": math.inf},
+    "A factor for each axis, held loosely": {
+        "_FOLDED_AXES": math.inf,
+        "_GENTLE": auto._LOOSE,
+    },
 }
 
 
