@@ -379,6 +379,13 @@ def test_the_swap_holds_a_kernel_firmly_a_matrix_gently_and_a_column_loosely():
         assert_close(a - b, pull * sized(w), 1e-9)
 
 
+def test_a_small_kernel_may_grow_as_far_in_either_layout():
+    params = [jnp.full(shape, 1e-3) for shape in [(3, 3, 4, 12), (12, 4, 3, 3)]]
+    tx = kfac_lite.scale_by_kfac()
+    _, state = jax.jit(tx.update)(params, tx.init(params), params)
+    assert_close(state.first_rms, np.full(2, 36**-0.5), 1e-12)
+
+
 def test_a_wide_factor_is_kept_diagonal():
     r = Regression()
     want = sized(damped(np.diag(np.diag(r.a)), 0.1) @ r.d @ damped(r.g, 0.1))

@@ -46,7 +46,7 @@ class Tnt(Block):
 class FoldedTnt(Tnt):
     """Takes its weight for a matrix. Each factor is named after the axes that it joins.
 
-    A convolution trains better so than with a factor for each side of its window.
+    A convolution trains worse if each side of its window has a factor of its own.
     """
 
     @property

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kfac_lite._blocks.tnt import FoldedTnt
 from kfac_lite._optimizer import batching
 from kfac_lite._optimizer.plan import Leaves, Plan
 from kfac_lite._optimizer.rules.base import STEP_RMS, Hold
@@ -31,12 +32,14 @@ class Held:
 
     Attributes:
         kernel: Where they lie in their leaf, or None if the whole leaf is one.
+        inputs: How many inputs each is taken to have.
         places: Where they lie in the state's vectors.
     """
 
     leaf: int
     kernel: Layout | None
     shape: tuple[int, ...]
+    inputs: int
     places: range
     hold: Hold
 
@@ -57,7 +60,9 @@ def find(plan: Plan) -> list[Held]:
         if hold and (layer.kernel or layer.kind == "tnt"):
             columns = math.prod(whole[-1:])
             shape = kernel.shape if kernel else (1, math.prod(whole[:-1]), columns)
-            held.append(Held(layer.leaf, kernel, shape, places, hold))
+            # A convolution's inputs are its longer side, whichever comes first.
+            inputs = max(block.dims) if isinstance(block, FoldedTnt) else shape[1]
+            held.append(Held(layer.leaf, kernel, shape, inputs, places, hold))
     return held
 
 
@@ -85,7 +90,7 @@ def pull(
     rms = safe_sqrt(batching.join_padded(rows).sum(1))
 
     # A weight that starts at zero may grow to the usual size of an initialisation.
-    usual = np.repeat([x.shape[1] ** -0.5 for x in held], counts)
+    usual = np.repeat([x.inputs**-0.5 for x in held], counts)
     starting = (first_rms[places] == 0) & (rms > 0) & jnp.isfinite(rms)
     first = jnp.where(starting, jnp.maximum(rms, usual), first_rms[places])
     room, strength = np.repeat([x.hold for x in held], counts, axis=0).T
