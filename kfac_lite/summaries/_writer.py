@@ -232,7 +232,7 @@ def _encode_histogram(tag: str, histogram: Histogram) -> dict[str, Any] | None:
             f"{edges.shape} and {counts.shape}."
         )
     left, right = edges[:-1], edges[1:]
-    finite = np.isfinite([left, right, counts]).all(axis=0)
+    finite = np.isfinite(left) & np.isfinite(right) & np.isfinite(counts)
     left, right, counts = left[finite], right[finite], counts[finite]
     if np.any(left > right) or np.any(counts < 0):
         raise ValueError(f"Histogram '{tag}' needs ascending edges and counts >= 0.")
