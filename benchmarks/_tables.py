@@ -40,6 +40,7 @@ def league(records: Sequence[Record]) -> str:
     def leads(record: Record) -> list[_leads.Lead | None]:
         return [_leads.over(record, *match) for match in matches.values()]
 
+    records = [record for record in records if any(leads(record))]
     body = [[_code(x["race"]), *(lead or "" for lead in leads(x))] for x in records]
     groups = {
         "the tuning jobs but `autoencoder`": set(jobs.TUNING) - {"autoencoder"},

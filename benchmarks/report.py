@@ -44,11 +44,11 @@ def draw(folder: Path) -> None:
                 f"{paths[name]} is not a result of these benchmarks ({error!r}). "
                 "Move it away, or run that benchmark again."
             ) from error
-    raced = [x for x in races.values() if x["optimizers"].get("kfac", {}).get("runs")]
-    summary = _tables.league(raced or list(races.values()))
+    summary = _tables.league(list(races.values()))
     text = "\n\n".join(filter(None, ["# Results", summary, *sections])) + "\n"
     _files.write_whole(folder / "results.md", text.encode())
     _cli.say(f"\n{text}\nWrote {folder / 'results.md'}")
+    raced = [x for x in races.values() if x["optimizers"].get("kfac", {}).get("runs")]
     if raced:
         if importlib.util.find_spec("matplotlib") is None:
             raise UserError(

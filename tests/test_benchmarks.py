@@ -240,6 +240,16 @@ def test_one_that_does_not_compile_does_not_stop_the_rest(folder):
     assert list(_records.read(folder / "toy.json")["optimizers"]) == ["adam"]
 
 
+def test_the_summary_keeps_a_race_that_only_the_swap_ran(folder):
+    record = _records.read(folder / "toy.json") | {"race": "other"}
+    rows = record["optimizers"]
+    record["optimizers"] = {"kfac_swap": rows["kfac"], "normuon": rows["adam"]}
+    _records.write(folder / "other.json", record)
+    report.main(["report", f"--output={folder}"])
+    lead = _leads.over(record, "kfac_swap", ["normuon"])
+    assert f"| `other` |  | {lead} |" in (folder / "results.md").read_text("utf-8")
+
+
 def test_report_names_a_file_that_it_cannot_use(folder):
     (folder / "vae.json").write_text('{"race": "vae"}')
     with pytest.raises(UserError, match=r"vae\.json is not a result"):

@@ -201,6 +201,16 @@ def test_endless_damping_leaves_the_gradients_direction_in_float32(inverse):
     assert_close(got, r.narrowing * sized(r.d), 1e-4)
 
 
+def pulls_at_four_times_the_limit(update, state, params):
+    """Returns what holding adds to the step of weights that grow eightfold."""
+    # By this step the limits have doubled.
+    state = update(state, params)[1]._replace(step=jnp.int32(6000))
+    grown = optax.tree.scale(8, params)
+    held, _ = update(state, grown)
+    free, _ = update(state._replace(first_rms=4.1 * state.first_rms), grown)
+    return optax.tree.sub(held, free)
+
+
 @pytest.mark.parametrize("rule", ["auto", "orthogonal"])
 def test_only_auto_pulls_a_weight_back_to_the_size_of_its_first_step(rule):
     loss_fn, batch = deep_loss(True), jnp.arange(12) % 7
@@ -209,19 +219,14 @@ def test_only_auto_pulls_a_weight_back_to_the_size_of_its_first_step(rule):
     tx = kfac_lite.scale_by_kfac(loss_fn, batch, step_rule=rule)
     update = jax.jit(lambda *arguments: tx.update(params, *arguments, batch=batch))
     # The weights that `init` sees may yet be replaced by pretrained ones.
-    _, state = update(tx.init(optax.tree.zeros_like(params)), params)
-    # By this step the limits have doubled.
-    grown, state = optax.tree.scale(8, params), state._replace(step=jnp.int32(6000))
-    held, free = (
-        update(state._replace(first_rms=scale * state.first_rms), grown)[0]
-        for scale in (1, 4.1)
-    )
+    state = tx.init(optax.tree.zeros_like(params))
+    got = pulls_at_four_times_the_limit(update, state, params)
     # Of the two hidden layers, only "first" has a normalisation after it.
     pulls = {"first": 0.5 * (1 - 1 / 4), "second": 0.1 * (1 - 1 / 4)}
     for name, x in params.items():
         pull = pulls.get(name, 0.02 * (1 - 2 / 4))
         want = (rule == "auto") * pull * sized(x)
-        np.testing.assert_allclose(held[name] - free[name], want, atol=1e-12)
+        np.testing.assert_allclose(got[name], want, atol=1e-12)
 
 
 def test_stacked_layers_are_held_apart_and_one_that_starts_at_zero_may_grow():
@@ -367,16 +372,9 @@ def test_the_swap_holds_a_kernel_firmly_a_matrix_gently_and_a_column_loosely():
     pulls = {(2, 2, 3, 4): 0.5 * 3 / 4, (3, 4): 0.1 * 3 / 4, (5, 1): 0.02 * 2 / 4}
     params, tx = [normal(*shape) for shape in pulls], kfac_lite.scale_by_kfac()
     update = jax.jit(functools.partial(tx.update, params))
-    # By this step the limits have doubled.
-    state = update(tx.init(params), params)[1]._replace(step=jnp.int32(6000))
-    held, free = (
-        update(state._replace(first_rms=x * state.first_rms), [8 * w for w in params])[
-            0
-        ]
-        for x in (1, 4.1)
-    )
-    for pull, w, a, b in zip(pulls.values(), params, held, free):
-        assert_close(a - b, pull * sized(w), 1e-9)
+    got = pulls_at_four_times_the_limit(update, tx.init(params), params)
+    for pull, w, x in zip(pulls.values(), params, got):
+        assert_close(x, pull * sized(w), 1e-9)
 
 
 def test_a_small_kernel_may_grow_as_far_in_either_layout():

@@ -116,6 +116,11 @@ class Block:
         return tuple(factor.size for factor in self.factors)
 
     @property
+    def inputs(self) -> int:
+        """The fan-in. Where no layer was found, the last axis is taken for outputs."""
+        return self.kernel.shape[1] if self.kernel else math.prod(self.shape[:-1])
+
+    @property
     def size(self) -> int:
         return self.stack * math.prod(self.dims)
 

@@ -60,6 +60,11 @@ class FoldedTnt(Tnt):
 
         return join(axes[:rows]), join(axes[rows:])
 
+    @property
+    def inputs(self) -> int:
+        # A convolution's inputs are its longer side, whichever comes first.
+        return max(self.dims)
+
 
 def squarest_split(dims: Sequence[int]) -> int:
     """Returns how many leading axes to take as rows, to make the squarest matrix."""

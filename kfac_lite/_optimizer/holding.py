@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kfac_lite._blocks.tnt import FoldedTnt
 from kfac_lite._optimizer import batching
 from kfac_lite._optimizer.plan import Leaves, Plan
 from kfac_lite._optimizer.rules.base import STEP_RMS, Hold
@@ -60,9 +59,7 @@ def find(plan: Plan) -> list[Held]:
         if hold and (layer.kernel or layer.kind == "tnt"):
             columns = math.prod(whole[-1:])
             shape = kernel.shape if kernel else (1, math.prod(whole[:-1]), columns)
-            # A convolution's inputs are its longer side, whichever comes first.
-            inputs = max(block.dims) if isinstance(block, FoldedTnt) else shape[1]
-            held.append(Held(layer.leaf, kernel, shape, inputs, places, hold))
+            held.append(Held(layer.leaf, kernel, shape, block.inputs, places, hold))
     return held
 
 

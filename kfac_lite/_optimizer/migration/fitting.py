@@ -119,56 +119,47 @@ def _convert_layer(stored: Nested, target: Nested) -> Nested:
         if name == "A" and kronecker.BIAS in target and factor.ndim == 3:
             found |= {"A": factor[:, :-1, :-1], kronecker.BIAS: factor[:, -1]}
         elif len(shape) == 4 and len(factor) == shape[0]:
-            found[name] = _cut(factor, shape)
+            found[name] = _kept_of_product([factor], shape)
         elif len(shape) == 2 and factor.ndim == 3:
             found[name] = np.diagonal(factor, axis1=1, axis2=2)
         else:
             found[name] = factor
+    # A `FoldedTnt` names each factor after the axes that it joins.
     for name in target.keys() - whole.keys():
         axes = [whole.get(axis) for axis in name.split("_")]
         if all(x is not None and x.ndim < 4 for x in axes):
-            found[name] = _fold(axes, target[name].shape)
+            found[name] = _kept_of_product(axes, target[name].shape)
     return found
 
 
-def _fold(axes: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
-    """Returns what a `FoldedTnt` keeps of the Kronecker product of its axes' factors.
+def _kept_of_product(axes: Sequence[Any], shape: tuple[int, ...]) -> np.ndarray:
+    """Returns what a factor of this shape keeps of the Kronecker product of `axes`.
 
     That product can be far too large to form. It is given the first factor's trace,
-    since every factor of a gradient has the same.
+    since every factor of a gradient has the same. What `axes` did not keep is zero.
     """
-    axes = [np.asarray(x, np.float64) for x in axes]
-    sizes = [x.shape[1] for x in axes]
+    axes = [*map(_as_blocks, axes)]
+    sizes = [x.shape[1] * x.shape[2] for x in axes]
     if len(shape) == 2:
         rows = columns = np.arange(shape[1])
     else:
-        rows = np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+        rows = np.arange(math.prod(shape[1:-1])).reshape(*shape[1:-1], 1)
         columns = rows.swapaxes(-1, -2)
     size = math.prod(sizes)
     product = (rows < size) & (columns < size)  # The last block may end in zeros.
     places = zip(*(np.unravel_index(x % size, sizes) for x in (rows, columns)))
-    for (factor,), (i, j) in zip(axes, places):
-        product = product * (factor[i, j] if factor.ndim == 2 else factor[i] * (i == j))
-    traces = [np.trace(x) if x.ndim == 2 else x.sum() for (x,) in axes[1:]]
-    return product.reshape(shape) / (math.prod(traces) or 1)
+    for axis, (blocks, (row, column)) in enumerate(zip(axes, places)):
+        (piece, i), (other, j) = (np.divmod(x, blocks.shape[2]) for x in (row, column))
+        trace = np.trace(blocks, 0, 2, 3, np.float64).sum() if axis else 1
+        product = product * (blocks[:, piece, i, j] * (piece == other) / (trace or 1))
+    return product
 
 
-def _cut(factor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Returns a factor's diagonal blocks. What the factor did not keep is zero."""
-    _, pieces, width, _ = shape
-    if factor.ndim < 4:  # A full factor is one block, and a diagonal has blocks of 1.
-        factor = factor[:, None] if factor.ndim == 3 else factor[..., None, None]
-    old_width = factor.shape[-1]
-    blocks = np.zeros(shape, factor.dtype)
-    for piece in range(pieces):
-        first = piece * width
-        places = np.arange(first, min(first + width, factor.shape[1] * old_width))
-        block, within = np.divmod(places, old_width)
-        entries = factor[:, block[:, None], within[:, None], within]
-        blocks[:, piece, : len(places), : len(places)] = entries * (
-            block[:, None] == block
-        )
-    return blocks
+def _as_blocks(factor: np.ndarray) -> np.ndarray:
+    """A full factor is one block, and a diagonal has blocks of 1."""
+    if factor.ndim == 4:
+        return factor
+    return factor[:, None] if factor.ndim == 3 else factor[..., None, None]
 
 
 def _guess_root(momentum: Any) -> np.ndarray:
