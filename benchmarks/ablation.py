@@ -38,6 +38,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "The same damping for few rows everywhere": {"_SCARCE_DAMPING": (20, 20)},
     "No annealing": {"_ANNEALING": [(x, x) for x in auto._HEAVY_DAMPING]},
     "No narrowing": {"_NARROWEST": 1},
+    "No longer step for a convolution with few inputs": {"_LONGEST": 1},
     "No holding": {"_FIRM": _FREE, "_GENTLE": _FREE, "_LOOSE": _FREE},
     "Loose holding without a normalisation": {"_GENTLE": auto._LOOSE},
     "Adam's own rate for embeddings": {"_TABLE_MULTIPLE": 1},

@@ -310,6 +310,23 @@ def test_auto_shortens_the_step_of_a_hidden_layer_that_narrows(level, frozen, ou
         assert_close(np.sqrt(np.mean(got[name] ** 2)), want, 1e-9)
 
 
+@pytest.mark.parametrize("rule", ["auto", "orthogonal"])
+def test_only_auto_lengthens_the_step_of_a_hidden_convolution_with_few_inputs(rule):
+    # Each kernel is (outputs, channels, window), and the last is an output layer.
+    shapes = [(12, 1, 3), (30, 12, 3), (4, 30, 3), (2, 4, 1)]
+    params, x = [normal(*shape) / 6 for shape in shapes], normal(5, 1, 8)
+
+    def loss_fn(kernels, x):
+        for w in kernels:
+            x = jax.lax.conv(jnp.tanh(x), w, (1,), "SAME")
+        return losses.l2_loss(x).mean()
+
+    tx = kfac_lite.scale_by_kfac(loss_fn, x, step_rule=rule)
+    got, _ = jax.jit(tx.update)(params, tx.init(params), params, batch=x)
+    want = np.array([3, 1.5, 1, 1] if rule == "auto" else [1, 1, 1, 1])
+    assert_close(np.sqrt([np.mean(step**2) for step in got]), 0.2 * want, 1e-9)
+
+
 @pytest.mark.parametrize("inverse", ["cholesky", "ekfac"])
 def test_natural_uses_pi_adjusted_damping(inverse):
     r = Regression()

@@ -42,6 +42,8 @@ _MANY_OUTPUTS = 128
 # Other plain networks need only this many Newton-Schulz iterations.
 _PLAIN_ITERATIONS = 3
 _NARROWEST = 1 / 8
+# A convolution with fewer inputs than this takes a longer step, up to a limit.
+_FEW_INPUTS, _LONGEST = 81, 3
 # A `tnt` weight with this many axes is taken for a convolution's kernel.
 _FOLDED_AXES = 4
 _FIRM = Hold(room=1, strength=0.5)
@@ -93,18 +95,11 @@ class Auto(Rule):
         evening = Polar if estimator == "empirical" else Orthogonal
         inner = (evening if _is_evened(layer) else Rms).choose(block, layer, estimator)
         assert inner is not None
-        narrowing = 1.0
-        if layer.hidden and block.kind == "dense":
-            narrowing = min(max(outputs / inputs, _NARROWEST), 1)
         how, plain = inner.orthogonalization, _is_plain(layer)
         if how and plain:
             how = how._replace(iterations=_PLAIN_ITERATIONS)
-        rule = cls(
-            inner.powers,
-            inner,
-            orthogonalization=how,
-            step_multiple=narrowing**0.5 if how else narrowing,
-        )
+        multiple = _hidden_multiple(block, evened=bool(how)) if layer.hidden else 1
+        rule = cls(inner.powers, inner, orthogonalization=how, step_multiple=multiple)
         if not plain:
             return dataclasses.replace(rule, multiples=_HEAVY_DAMPING)
         if estimator == "empirical":
@@ -163,6 +158,17 @@ class Auto(Rule):
 
     def finish(self, preconditioner: Preconditioner, x: Array) -> Array:
         return self.inner.finish(preconditioner, x)
+
+
+def _hidden_multiple(block: Block, evened: bool) -> float:
+    """Returns what the step of a hidden layer is multiplied by."""
+    if block.kind == "conv":
+        # Weights start at about 1 / √inputs, so the usual step turns a stem too little.
+        return min(max(_FEW_INPUTS / block.inputs, 1) ** 0.5, _LONGEST)
+    if block.kind == "dense":
+        narrowing = min(max(block.dims[1] / block.inputs, _NARROWEST), 1)
+        return narrowing**0.5 if evened else narrowing
+    return 1
 
 
 def _is_plain(layer: Layer) -> bool:
