@@ -12,7 +12,7 @@ Run = dict[str, Any]
 
 
 class Lead(NamedTuple):
-    """A ratio. `bound` is "over " or "under " where no curve reaches far enough."""
+    """A ratio. `bound` is "over ", "under " or "about " if the runs leave it open."""
 
     times: float
     bound: str = ""
@@ -82,6 +82,32 @@ def curve(row: Mapping[str, Any]) -> dict[int, float]:
     return found
 
 
+def tuned(runs: Sequence[Run]) -> Run:
+    """Returns the best run on the schedule that was tuned, which has the most runs."""
+    lengths = [run["steps"] for run in runs]
+    return best_by_steps(runs)[max(lengths, key=lengths.count)]
+
+
+def knobs(run: Run) -> dict[str, float]:
+    """Returns the values that are tuned once, and then carried to every schedule."""
+    rechecked = "learning_rate", "period"
+    return {name: x for name, x in run["values"].items() if name not in rechecked}
+
+
+def is_stale(runs: Sequence[Run], steps: int, best: Run) -> bool:
+    """Returns whether no run of this length has the knobs of the `best` run."""
+    return not any(x["steps"] == steps and knobs(x) == knobs(best) for x in runs)
+
+
+def steps_needed(row: Mapping[str, Any], target: float) -> Lead:
+    """Returns a peer's steps to `target`. With stale schedules, it may need fewer."""
+    scores, runs = curve(row), row["tuning"]
+    steps, bound = steps_to(scores, target)
+    if any(n and is_stale(runs, n, tuned(runs)) for n in bracket(scores, target)):
+        bound = "about " if bound == "over " else "under "
+    return Lead(steps, bound)
+
+
 def over(
     record: Mapping[str, Any], ours: str, peers: Sequence[str], target: Any = None
 ) -> Lead | None:
@@ -93,7 +119,7 @@ def over(
     seconds = statistics.median(run["seconds"] for run in runs)
     leads = []
     for row in (rows[name] for name in peers if "step_seconds" in rows.get(name, {})):
-        steps, bound = steps_to(curve(row), target)
+        steps, bound = steps_needed(row, target)
         leads.append(Lead(steps * row["step_seconds"] / seconds, bound))
     return min(leads, default=None)
 
@@ -108,7 +134,5 @@ def untuned(adam: Sequence[Run]) -> list[float]:
     """Returns half, once and twice the rate advised after these runs of AdamW."""
     if not adam:
         return []
-    lengths = [run["steps"] for run in adam]
-    tuned = best_by_steps(adam)[max(lengths, key=lengths.count)]
-    rate = tuned["values"]["learning_rate"] * _optimizers.RATE_MULTIPLE
+    rate = tuned(adam)["values"]["learning_rate"] * _optimizers.RATE_MULTIPLE
     return [rate / 2, rate, rate * 2]

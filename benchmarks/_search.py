@@ -72,11 +72,16 @@ class Search(NamedTuple):
             yield Trial(Stage.KNOBS, self.steps, values)
 
         curve = {steps: _leads.score(run) for steps, run in best.items()}
+        knobs = _leads.knobs(best[self.steps])
         for rank, target in enumerate(self.targets):
             stage = Stage.RECHECK if rank else Stage.SCHEDULE
             if steps := self._next_length(curve, target):
                 nearest = min(best, key=lambda n: abs(math.log(n / steps)))
-                yield Trial(stage, steps, best[nearest]["values"])
+                yield Trial(stage, steps, best[nearest]["values"] | knobs)
+            # A search that goes on may find better knobs than its schedules ran with.
+            for length in filter(None, _leads.bracket(curve, target)):
+                if _leads.is_stale(runs, length, best[self.steps]):
+                    yield Trial(stage, length, best[length]["values"] | knobs)
         if self.targets:
             before, after = _leads.bracket(curve, self.targets[0])
             for name in (x for x in ("period", "learning_rate") if x in self.start):

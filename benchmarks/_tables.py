@@ -92,7 +92,7 @@ def _lead(record: Record, ours: str, peer: str, scores: Sequence[float]) -> str:
     worst, best = (_leads.over(record, ours, [peer], f(scores)) for f in (max, min))
     lead = _leads.over(record, ours, [peer])
     rows = record["optimizers"]
-    steps, bound = _leads.steps_to(_leads.curve(rows[peer]), statistics.fmean(scores))
+    steps, bound = _leads.steps_needed(rows[peer], statistics.fmean(scores))
     in_steps = _leads.Lead(steps / rows[ours]["runs"][0]["steps"], bound)
     spread = f" ({worst} to {best})" * (str(worst) != str(best))
     return f"{lead}{spread}; {in_steps} in steps"
@@ -257,7 +257,7 @@ def growth(record: Record) -> str:
 
 def science(record: Record) -> str:
     def cells(name: str, row: Record, target: float) -> dict[str, str]:
-        steps, bound = _leads.steps_to(_leads.curve(row), target)
+        steps, bound = _leads.steps_needed(row, target)
         pace = _leads.pace(row["tuning"])
         seconds = {"seconds to the target": f"{bound}{figure(steps * pace)}"}
         return _details(name, row | {"step_seconds": pace}, **seconds)

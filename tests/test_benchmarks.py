@@ -137,6 +137,25 @@ def test_a_peers_curve_is_extended_until_it_brackets_our_score(needed):
     assert _leads.steps_to(curve, target) == (pytest.approx(needed, rel=1e-3), "")
 
 
+def test_schedules_that_ran_with_worse_knobs_give_a_bound_and_are_run_again():
+    def run(steps, values):
+        penalty = values["momentum"] - 0.3
+        score = bowl(0.01)(steps, values["learning_rate"]) + penalty
+        return {"steps": steps, "values": values, "score": score, "seconds": steps}
+
+    start, target = {"learning_rate": 0.01, "momentum": 0.5}, 10 - math.log(200)
+    runs = [run(steps, start) for steps in (100, 141, 282)]
+    runs.append(run(100, start | {"momentum": 0.3}))
+    row = {"tuning": runs, "runs": []}
+    stale = pytest.approx(200 * math.exp(0.2))
+    assert _leads.steps_needed(row, target) == (stale, "under ")
+    assert _leads.steps_needed(row, 0) == (282, "about ")
+    knobs = {"momentum": _optimizers.Knob(0.5, (0.3, 0.5))}
+    while trial := _search.Search(100, start, knobs, [target]).next_trial(runs):
+        runs.append(run(trial.steps, trial.values))
+    assert _leads.steps_needed(row, target) == (pytest.approx(200), "")
+
+
 def test_a_curve_is_never_extrapolated():
     curve = _leads.curve({"tuning": search(bowl(0.01), [-99]), "runs": []})
     assert _leads.steps_to(curve, -99) == (max(curve), "over ")
