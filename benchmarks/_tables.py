@@ -29,26 +29,26 @@ def figure(value: float) -> str:
 
 def league(records: Sequence[Record]) -> str:
     """The summary: one row a job, then geometric means."""
-    matches = {
-        title: match
-        for title, match in _MATCHES.items()
-        if any(_leads.over(record, *match) for record in records)
-    }
-    if not matches:
+    found = [
+        (record["race"], {k: _leads.over(record, *x) for k, x in _MATCHES.items()})
+        for record in records
+    ]
+    columns = [x for x in _MATCHES if any(leads[x] for _, leads in found)]
+    if not columns:
         return ""
-
-    def leads(record: Record) -> list[_leads.Lead | None]:
-        return [_leads.over(record, *match) for match in matches.values()]
-
-    records = [record for record in records if any(leads(record))]
-    body = [[_code(x["race"]), *(lead or "" for lead in leads(x))] for x in records]
+    raced = [
+        (name, [leads[x] for x in columns])
+        for name, leads in found
+        if any(leads.values())
+    ]
+    body = [[_code(name), *(lead or "" for lead in leads)] for name, leads in raced]
     groups = {
         "the tuning jobs but `autoencoder`": set(jobs.TUNING) - {"autoencoder"},
         "the check jobs": set(jobs.CHECK),
-        "all": {record["race"] for record in records},
+        "all": {name for name, _ in raced},
     }
     for title, names in groups.items():
-        rows = [leads(record) for record in records if record["race"] in names]
+        rows = [leads for name, leads in raced if name in names]
         if len(rows) > 1:
             means = (all(x) and _leads.geometric_mean(x) for x in zip(*rows))
             body.append([f"Geometric mean of {title}", *(x or "" for x in means)])
@@ -58,7 +58,7 @@ def league(records: Sequence[Record]) -> str:
         "seconds. Under 1, we lose. `kfac` is the defaults with only the rate tuned. "
         "`kfac_unmarked` takes Optax's loss, `kfac_swap` takes none, and "
         "`kfac_identity` has the identity for its factors.",
-        _table(["job", *matches], body),
+        _table(["job", *columns], body),
     )
 
 

@@ -143,8 +143,8 @@ class Block:
         if self.kernel is None:
             leaves[self.leaf] = x.reshape(self.shape)
             return
-        inputs = self.kernel.shape[1]
-        for place, part in [(self.kernel, x[:, :inputs]), (self.bias, x[:, inputs:])]:
+        parts = x[:, : self.inputs], x[:, self.inputs :]
+        for place, part in zip((self.kernel, self.bias), parts):
             if place:
                 i = place.leaf
                 leaves[i] = place.add(part, leaves.get(i), shapes[i])
