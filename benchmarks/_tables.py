@@ -120,8 +120,7 @@ def _untuned(record: Record) -> str:
 def _details(name: str, row: Record, **first: str) -> dict[str, str]:
     """Returns an optimizer's cells by column. Those in `first` follow its name."""
     fresh = {run["steps"] for run in row["runs"]}
-    lengths = [run["steps"] for run in row["tuning"]]
-    best = _leads.best_by_steps(row["tuning"])[max(lengths, key=lengths.count)]
+    best = _leads.tuned(row["tuning"])
     settings = best["values"] | best.get("options", {})
     pace = row.get("step_seconds", _leads.pace(row["runs"] or row["tuning"]))
     cells = {"optimizer": _code(name), **first, "ms a step": figure(1000 * pace)}
@@ -129,7 +128,7 @@ def _details(name: str, row: Record, **first: str) -> dict[str, str]:
     if "memory_bytes" in row:
         cells["MiB"] = figure((row["memory_bytes"] or 0) / 2**20)
     return cells | {
-        "runs": f"{len(lengths)}{'' if row['finished_tuning'] else '+'}",
+        "runs": f"{len(row['tuning'])}{'' if row['finished_tuning'] else '+'}",
         "best": _text(", ".join(f"{key} {value}" for key, value in settings.items())),
         "by steps": ", ".join(
             f"{steps}: {score:.5g}{'' if steps in fresh else '*'}"

@@ -62,7 +62,7 @@ def main(argv: Sequence[str]) -> None:
     )
     settings = _settings.read(Path(values.settings))
     jobs = _cli.load_jobs(values)
-    curves = {job.name: _rivals_curve(settings, job) for job in jobs}
+    rivals = {job.name: _rival(settings, job) for job in jobs}
     path = _cli.new_file(values, "output", "ablation.json")
     record: dict[str, Any] = {
         "size": values.size,
@@ -72,13 +72,13 @@ def main(argv: Sequence[str]) -> None:
     }
     for job in jobs:
         record["jobs"][job.name] = ablate(
-            job, curves[job.name], values.seeds, values.swap
+            job, rivals[job.name], values.seeds, values.swap
         )
         _records.write(path, record)
     report.draw(Path(values.output))
 
 
-def ablate(job: Job, curve: dict[int, float], seeds: int, swap: bool) -> dict[str, Any]:
+def ablate(job: Job, rival: dict[str, Any], seeds: int, swap: bool) -> dict[str, Any]:
     """Returns the runs and the lead of each variant that differs on this job."""
     rows: dict[str, Any] = {}
     programs, start = set(), {"learning_rate": RATE_MULTIPLE * job.rate}
@@ -98,20 +98,22 @@ def ablate(job: Job, curve: dict[int, float], seeds: int, swap: bool) -> dict[st
         best = min(tuning, key=_leads.score)["values"]
         start = best if name == DEFAULT else start
         runs = [tune.run(runner, job.steps, seed + 1, best) for seed in range(seeds)]
-        steps, bound = _leads.steps_to(curve, statistics.fmean(map(_leads.score, runs)))
+        score = statistics.fmean(map(_leads.score, runs))
+        steps, bound = _leads.steps_needed(rival, score)
         lead = _records.number(steps / job.steps), bound
         rows[name] = {"tuning": tuning, "runs": runs, "lead": lead}
     return rows
 
 
-def _rivals_curve(settings: dict[str, Any], job: Job) -> dict[int, float]:
+def _rival(settings: dict[str, Any], job: Job) -> dict[str, Any]:
+    """Returns NorMuon's tuning runs, as a row of a race's record."""
     (entry,) = _settings.entries(settings, job, ["normuon"])
     if not entry.runs or entry.section.get("source") != job.source:
         raise UserError(
             f"The settings have no runs of NorMuon on {job.name} with {job.source}. "
             "Make them with `python -m benchmarks.tune`."
         )
-    return _leads.curve({"tuning": entry.runs, "runs": []})
+    return {"tuning": entry.runs, "runs": []}
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
     python -m benchmarks.race --races=vae,my_job.py --output=runs/benchmarks
 
-An optimizer that the settings have no runs for is tuned first. Each job replaces its
-own JOB.json, and results.md and races.png cover the whole folder.
+An optimizer that the settings have not tuned is tuned first. Each job replaces its own
+JOB.json, and results.md and races.png cover the whole folder.
 """
 
 import itertools
@@ -56,7 +56,9 @@ def main(argv: Sequence[str]) -> None:
     def left() -> float:
         return began + values.budget - time.monotonic()
 
-    tune.search({k: x for k, x in runners.items() if not k.runs}, left, lambda: None)
+    tune.search({k: x for k, x in runners.items() if not k.best}, left, lambda: None)
+    for runner in (runner for entry, runner in runners.items() if not entry.best):
+        _cli.say(f"{runner} is left out, as the budget ran out before its tuning.")
     runners = {entry: runner for entry, runner in runners.items() if entry.best}
     race(
         runners,

@@ -232,6 +232,18 @@ def test_tuning_goes_on_where_it_stopped(finished, folder):
     assert runs_of(folder, "adam")[:4] == runs_of(finished, "adam")[:4]
 
 
+def test_a_peer_with_runs_of_other_lengths_only_is_tuned_and_raced(folder, capsys):
+    settings = _records.read(folder / "settings.json")
+    adam = settings["toy"]["optimizers"]["adam"]
+    adam["runs"] = [adam["runs"][0] | {"steps": 40}]
+    _records.write(folder / "settings.json", settings)
+    with pytest.raises(UserError, match="budget ran out"):
+        command(race, folder, "--optimizers=adam", "--budget=1e-9")
+    assert "toy/adam is left out" in capsys.readouterr().out
+    command(race, folder, "--optimizers=kfac,adam", "--seeds=1")
+    assert "step_seconds" in _records.read(folder / "toy.json")["optimizers"]["adam"]
+
+
 def test_restart_forgets_only_the_chosen_runs(finished, folder):
     command(tune, folder, "--optimizers=adam", "--restart", "--budget=1e-9")
     entries = _records.read(folder / "settings.json")["toy"]["optimizers"]
