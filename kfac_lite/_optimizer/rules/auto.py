@@ -23,15 +23,13 @@ from kfac_lite._optimizer.rules.polar import Polar
 from kfac_lite._optimizer.rules.rms import Rms
 from kfac_lite._tracing.layers import Layer
 
-# What the damping of A and of G is multiplied by. A plain layer that is orthogonalised,
-# and above all a recurrent one, needs more for A.
-_HEAVY_DAMPING, _HEAVIER_DAMPING = (5, 5), (15, 5)
-# The same for any other plain layer, at first and in the end.
+# What the damping of both factors is multiplied by.
+_HEAVY_DAMPING = 5
+# The same for a plain layer under `Rms`: for A and for G, at first and in the end.
 _ANNEALING = (8, 0.25), (32, 1)
 _ANNEALING_STEPS = 50
-# The multiple for a factor with as many rows as columns, without orthogonalising and
-# with it. Fewer rows raise it, up to a limit.
-_SCARCE_DAMPING, _SCARCEST_DAMPING = (20, 5), 80
+# The multiple for a factor with as many rows as columns. Fewer raise it, up to a limit.
+_SCARCE_DAMPING, _SCARCEST_DAMPING = 20, 80
 _TABLE_MULTIPLE = 4
 # A head with this many outputs is taken for a vocabulary's. Its words differ so much in
 # frequency that damping would stall the rare ones, so it takes Adam's step.
@@ -62,14 +60,14 @@ class Auto(Rule):
 
     Attributes:
         inner: The rule that gives the direction, but for its orthogonalisation.
-        multiples: What the user's damping is multiplied by, for A and for G.
-        anneals: Whether the multiples fall with the steps instead.
+        damping_multiple: What the user's damping is multiplied by.
+        anneals: Whether that multiple falls with the steps instead.
     """
 
     splits_factors = always_quick = True
 
     inner: Rule
-    multiples: tuple[float, float] = (1, 1)
+    damping_multiple: float = 1
     anneals: bool = False
 
     @classmethod
@@ -100,13 +98,11 @@ class Auto(Rule):
             how = how._replace(iterations=_PLAIN_ITERATIONS)
         multiple = _hidden_multiple(block, evened=bool(how)) if layer.hidden else 1
         rule = cls(inner.powers, inner, orthogonalization=how, step_multiple=multiple)
-        if not plain:
-            return dataclasses.replace(rule, multiples=_HEAVY_DAMPING)
-        if estimator == "empirical":
+        if plain and estimator == "empirical":
             return rule
-        if how:
-            return dataclasses.replace(rule, multiples=_HEAVIER_DAMPING)
-        return dataclasses.replace(rule, anneals=True)
+        if plain and not how:
+            return dataclasses.replace(rule, anneals=True)
+        return dataclasses.replace(rule, damping_multiple=_HEAVY_DAMPING)
 
     @classmethod
     def adam_multiple(cls, layer: Layer) -> float:
@@ -136,14 +132,14 @@ class Auto(Rule):
     def refresh(
         self, state: RuleState, measured: Measured, damping: Array
     ) -> tuple[dict[str, Array], RuleState]:
-        multiples: dict[str, Any] = dict(zip("AG", self.multiples))
+        multiples: dict[str, Any] = dict.fromkeys("AG", self.damping_multiple)
         for name, (first, last) in zip("AG", _ANNEALING if self.anneals else ()):
             time = measured.step.astype(damping.dtype) / _ANNEALING_STEPS
             multiples[name] = jnp.maximum(first / (1 + time), last)
-        dampings, scarce = {}, _SCARCE_DAMPING[bool(self.orthogonalization)]
+        dampings = {}
         for name, scarcity in measured.scarcity.items():
             # A factor made from too few rows has small eigenvalues that are only noise.
-            least = jnp.minimum(scarce * scarcity**4, _SCARCEST_DAMPING)
+            least = jnp.minimum(_SCARCE_DAMPING * scarcity**4, _SCARCEST_DAMPING)
             dampings[name] = damping * jnp.maximum(multiples.get(name, 1), least)
         return dampings, state
 
