@@ -265,7 +265,9 @@ def test_auto_damps_a_convolution_more(rule, damping):
         assert_close(inverse, damped(factor, damping), 1e-9)
 
 
-@pytest.mark.parametrize(("rows", "a", "g"), [(40, 1.5, 0.5), (2, 0.5 * 1.5**4, 8)])
+@pytest.mark.parametrize(
+    ("rows", "a", "g"), [(40, 0.5, 0.5), (4, 2 * 0.75**4, 2), (2, 8, 8)]
+)
 def test_auto_damps_an_orthogonalised_plain_layer(rows, a, g):
     """A is 3 wide and G is 4."""
     x, params = normal(rows, 3) + 1, {"hidden": normal(3, 4), "head": normal(4, 2)}
