@@ -104,6 +104,7 @@ def _method(job: Job, tx: optax.GradientTransformation, losses: Any) -> Method:
 
     def step(params: Any, state: Any, batch: Any, key: Any, phase: int) -> Any:
         grads = jax.grad(functools.partial(job.loss, losses))(params, batch)
+        grads = optax.tree.conj(grads)  # Optax leaves this to the user.
         whole, batch = _apart(params, batch)
         updates, state = chain.update(
             grads, state, params, batch=batch, full_params=whole
@@ -114,13 +115,16 @@ def _method(job: Job, tx: optax.GradientTransformation, losses: Any) -> Method:
 
 
 def _peer(direction: Callable[..., optax.GradientTransformation]) -> Any:
-    """Completes `direction(job, **options)` with weight decay and the rate."""
+    """Completes `direction(job, **options)` with weight decay, the rate and a cap."""
 
     def build(job: Job, rate: optax.Schedule, decay: Any, options: Options) -> Method:
+        options = dict(options)
+        caps = [options.pop("cap")] if "cap" in options else []
         tx = optax.chain(
             direction(job, **options),
             optax.add_decayed_weights(decay, matrices_only),
             optax.scale_by_learning_rate(rate),
+            *(_matrices.cap_norms(job.as_matrices, job.hidden, x) for x in caps),
         )
         return _method(job, tx, optax.losses)
 
@@ -149,19 +153,19 @@ def _muon(job: Job, momentum: Any, adam_share: Any) -> optax.GradientTransformat
 
 
 def _normuon(job: Job, momentum: Any, adam_share: Any) -> optax.GradientTransformation:
-    tx = normuon.scale_by_normuon(momentum)
+    tx = normuon.scale_by_normuon(job.as_matrices, momentum)
     return _matrices.beside_adam(tx, job.hidden, adam_share)
 
 
 def _soap(job: Job, momentum: Any, period: Any) -> optax.GradientTransformation:
-    tx = soap.scale_by_soap(momentum, period, orthogonal=False)
+    tx = soap.scale_by_soap(job.as_matrices, momentum, period, orthogonal=False)
     return _matrices.beside_adam(tx, matrices_only, 1.0)
 
 
 def _orthogonal_soap(
     job: Job, momentum: Any, period: Any, adam_share: Any
 ) -> optax.GradientTransformation:
-    tx = soap.scale_by_soap(momentum, period, orthogonal=True)
+    tx = soap.scale_by_soap(job.as_matrices, momentum, period, orthogonal=True)
     return _matrices.beside_adam(tx, job.hidden, adam_share)
 
 
@@ -225,6 +229,8 @@ def _adaptive(job: Job, rate: optax.Schedule, decay: Any, options: Options) -> M
 
 _MOMENTUM = {"momentum": Knob(0.85, (0.3, 0.5, 0.7, 0.85, 0.93, 0.97, 0.99))}
 _SHARE = {"adam_share": Knob(1.0, (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0))}
+# The largest norm of a hidden matrix, over its first. No run reaches the last choice.
+_CAP = {"cap": Knob(1.0, (1.0, 1e6))}
 _PERIOD = {"period": Knob(40.0, (5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0))}
 
 # Ours come first, because how long a peer must run depends on our score.
@@ -244,10 +250,10 @@ CONTESTANTS = {
     "adam": Contestant(
         _peer(_adam), 1, {"b2": Knob(0.99, (0.8, 0.9, 0.95, 0.99, 0.999))}
     ),
-    "normuon": Contestant(_peer(_normuon), 4, _MOMENTUM | _SHARE),
-    "soap": Contestant(_peer(_soap), 2, _MOMENTUM | _PERIOD),
+    "normuon": Contestant(_peer(_normuon), 4, _CAP | _MOMENTUM | _SHARE),
+    "soap": Contestant(_peer(_soap), 2, _CAP | _MOMENTUM | _PERIOD),
     "soap_orthogonal": Contestant(
-        _peer(_orthogonal_soap), 4, _MOMENTUM | _SHARE | _PERIOD
+        _peer(_orthogonal_soap), 4, _CAP | _MOMENTUM | _SHARE | _PERIOD
     ),
     "muon": Contestant(_peer(_muon), 4, _MOMENTUM | _SHARE),
     "sgd": Contestant(_peer(_sgd), 8),

@@ -11,9 +11,12 @@ from benchmarks.jobs.job import Job, Paths
 from examples._errors import UserError
 
 # The defaults are chosen on these.
-TUNING = ("lm", "lm-batch", "vit", "resnet-bn", "diffusion", "vae", "autoencoder")
+TUNING = (
+    *("lm", "lm-batch", "lm-long", "experts", "vit", "resnet-bn", "diffusion", "vae"),
+    *("autoencoder", "finetune", "graph", "recommender", "field", "operator"),
+)
 # These are raced only once the defaults are chosen.
-CHECK = ("lm-long", "finetune", "graph")
+CHECK: tuple[str, ...] = ()
 # Small float32 races on MNIST and Shakespeare, which the commands run by default.
 CLASSIC = ("autoencoder", "resnet", "gpt")
 # Small models of other kinds, at batches of 8 to 64. Only their data has two sizes.

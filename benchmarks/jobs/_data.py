@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from benchmarks.jobs.job import Paths
-from examples import _mnist_data
+from examples import _mnist_data, _text_data
 from examples._errors import UserError
 
 
@@ -24,6 +25,16 @@ def league_file(size: str, paths: Paths, name: str) -> Path | None:
             "folder, it runs on bundled data."
         )
     return path
+
+
+def corpus(size: str, paths: Paths) -> tuple[np.ndarray, np.ndarray, int]:
+    """Returns the tokens to train on, those held out, and the vocabulary's size."""
+    if file := league_file(size, paths, "corpus.npz"):
+        with np.load(file) as arrays:
+            train, validation = arrays["train"], arrays["validation"]
+    else:
+        train, validation, _ = _text_data.load(None)
+    return train, validation, int(max(train.max(), validation.max())) + 1
 
 
 def mnist(size: str, paths: Paths) -> tuple[Any, str]:

@@ -44,6 +44,9 @@ class Job:
             so that every optimizer shrinks the weights equally on each step.
         clip: The largest norm of a gradient, if there is one.
         edges: The names of the embeddings, stems and heads, which Muon leaves to Adam.
+        stacks: The names of the weights whose leading axes run over separate matrices,
+            such as experts. Any other weight is one matrix, with its last axis for
+            its outputs.
     """
 
     metric: str
@@ -58,6 +61,7 @@ class Job:
     weight_decay: float = 0.0
     clip: float | None = None
     edges: tuple[str, ...] = ()
+    stacks: tuple[str, ...] = ()
     name: str = "job"
 
     def __post_init__(self) -> None:
@@ -77,10 +81,23 @@ class Job:
         """Returns whether each parameter is a matrix or a kernel that is no edge."""
 
         def one(path: Any, x: Array) -> bool:
-            names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-            return x.ndim > 1 and not set(names) & set(self.edges)
+            return x.ndim > 1 and not _is_among(path, self.edges)
 
         return jax.tree.map_with_path(one, params)
+
+    def as_matrices(self, tree: Any) -> Any:
+        """Reshapes each leaf to ``(matrices, inputs, outputs)``."""
+
+        def one(path: Any, x: Array) -> Array:
+            if _is_among(path, self.stacks):
+                return x.reshape(-1, *x.shape[-2:])
+            return x.reshape(1, -1, x.shape[-1])
+
+        return jax.tree.map_with_path(one, tree)
+
+
+def _is_among(path: Any, names: tuple[str, ...]) -> bool:
+    return any(jax.tree_util.keystr((key,), simple=True) in names for key in path)
 
 
 def initialiser(model: nn.Module, *inputs: Any) -> Callable[[Array], Any]:

@@ -12,7 +12,6 @@ from jax import Array
 
 from benchmarks.jobs import _data, _language
 from benchmarks.jobs.job import Job, Paths, half_precision
-from examples import _text_data
 
 
 class Llama(nn.Module):
@@ -76,12 +75,7 @@ def variant(
     Args:
         shape: The layers, the width and the heads, at the full size.
     """
-    if corpus := _data.league_file(size, paths, "corpus.npz"):
-        with np.load(corpus) as arrays:
-            train, validation = arrays["train"], arrays["validation"]
-    else:
-        train, validation, _ = _text_data.load(None)
-    vocabulary = int(max(train.max(), validation.max())) + 1
+    train, validation, vocabulary = _data.corpus(size, paths)
     model, context, batch, steps = Llama(vocabulary, *shape, tied), 512, 64, 500
     if size == "small":
         model, context, batch, steps = Llama(vocabulary, 2, 64, 2, tied), 32, 16, 300

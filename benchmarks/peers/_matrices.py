@@ -13,6 +13,7 @@ from kfac_lite.linalg._sharing import share_calls
 
 
 def stacked(
+    as_matrices: Callable[[Any], Any],
     init: Callable[[Array], Any],
     update: Callable[[Array, Any, Array], tuple[Array, Any]],
     finish: Callable[[Array, Any], tuple[Array, Any]] | None = None,
@@ -20,6 +21,7 @@ def stacked(
     """Runs a rule once for all kernels of a shape, as ``(count, inputs, outputs)``.
 
     Args:
+        as_matrices: Reshapes each leaf of a tree to such a stack.
         init: Maps a stack of parameters to its state.
         update: Maps a stack of gradients, its state and the step's number, from 1, to
             the step and the new state.
@@ -27,12 +29,12 @@ def stacked(
     """
 
     def stacks(tree: Any) -> tuple[list[list[int]], list[Array]]:
-        matrices = [x.reshape(-1, x.shape[-1]) for x in jax.tree.leaves(tree)]
+        matrices = jax.tree.leaves(as_matrices(tree))
         alike = collections.defaultdict(list)
         for i, x in enumerate(matrices):
-            alike[x.shape].append(i)
+            alike[x.shape, x.dtype].append(i)
         members = list(alike.values())
-        joined = [jnp.stack([matrices[i] for i in each]) for each in members]
+        joined = [jnp.concatenate([matrices[i] for i in each]) for each in members]
         # Fused into each of its readers, a long concatenation is slow to compile.
         return members, jax.lax.optimization_barrier(joined)
 
@@ -47,7 +49,7 @@ def stacked(
             done = [finish(x, own) for x, (_, own) in zip(even, done)]
         leaves, treedef = jax.tree.flatten(grads)
         for each, (steps, _) in zip(members, done):
-            for i, step in zip(each, steps):
+            for i, step in zip(each, jnp.split(steps, len(each))):
                 leaves[i] = step.reshape(leaves[i].shape)
         return jax.tree.unflatten(treedef, leaves), (count, [own for _, own in done])
 
@@ -56,26 +58,62 @@ def stacked(
 
 def _orthogonalize_all(stacks: list[Array]) -> list[Array]:
     """On an accelerator small stacks share their kernels, just as ours do."""
-    if jax.default_backend() == "cpu":
+    if jax.default_backend() == "cpu" or any(map(jnp.iscomplexobj, stacks)):
         return [_orthogonalize(x) for x in stacks]
     return share_calls(_orthogonalize, stacks)
 
 
 def _orthogonalize(x: Array) -> Array:
     """Muon's five Newton-Schulz steps (Jordan et al., 2024), in half precision."""
-    dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+    full = x.dtype
+    dtype = full if jax.default_backend() == "cpu" or full.kind == "c" else "bfloat16"
     x = (x / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-30)).astype(dtype)
     wide = x.shape[1] <= x.shape[2]
     for _ in range(5):
-        gram = x @ x.mT if wide else x.mT @ x
+        gram = x @ x.mT.conj() if wide else x.mT.conj() @ x
         polynomial = -4.7750 * gram + 2.0315 * (gram @ gram)
         x = 3.4445 * x + (polynomial @ x if wide else x @ polynomial)
-    return x.astype(jnp.float32)
+    return x.astype(full)
 
 
 def at_adams_size(x: Array) -> Array:
     """Rescales each matrix to a root mean square of 0.2."""
-    return 0.2 * x * jax.lax.rsqrt(jnp.mean(x * x, (1, 2), keepdims=True) + 1e-30)
+    return 0.2 * x * jax.lax.rsqrt(_mean_square(x) + 1e-30)
+
+
+def squares(x: Array) -> Array:
+    return (x * x.conj()).real
+
+
+def _mean_square(stack: Array) -> Array:
+    return squares(stack).mean((1, 2), keepdims=True)
+
+
+def cap_norms(
+    as_matrices: Callable[[Any], Any], mask: Callable[[Any], Any], cap: Any
+) -> optax.GradientTransformation:
+    """Rescales each matrix that a step would take past `cap` times its first norm.
+
+    This is the idea of Hyperball (arXiv 2606.16899). A matrix that starts at zero
+    counts as having the usual size of an initialisation.
+    """
+
+    def init(params: Any) -> Any:
+        def first(w: Array) -> Array:
+            size = _mean_square(w)
+            return jnp.where(size > 0, size, 1 / w.shape[1])
+
+        return jax.tree.map(first, as_matrices(params))
+
+    def update(steps: Any, firsts: Any, params: Any) -> tuple[Any, Any]:
+        def one(w: Array, moved: Array, first: Array) -> Array:
+            scale = jnp.minimum(cap * jnp.sqrt(first / _mean_square(moved)), 1)
+            return (scale * moved).reshape(w.shape) - w
+
+        moved = as_matrices(optax.apply_updates(params, steps))
+        return jax.tree.map(one, params, moved, firsts), firsts
+
+    return optax.masked(optax.GradientTransformation(init, update), mask)
 
 
 def beside_adam(

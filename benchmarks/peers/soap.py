@@ -24,19 +24,22 @@ class _State(NamedTuple):
 
 
 def scale_by_soap(
-    momentum: Any, period: Any, orthogonal: bool
+    as_matrices: Any, momentum: Any, period: Any, orthogonal: bool
 ) -> optax.GradientTransformation:
     """With `orthogonal`, the step is also orthogonalised and rescaled, as in Muon."""
 
     def init(stack: Array) -> _State:
         sides = {axis: n for axis in (1, 2) if (n := stack.shape[axis]) <= _WIDEST}
-        bases = {k: jnp.tile(jnp.eye(n), (len(stack), 1, 1)) for k, n in sides.items()}
+        bases = {
+            axis: jnp.tile(jnp.eye(n, dtype=stack.dtype), (len(stack), 1, 1))
+            for axis, n in sides.items()
+        }
         zeros = jnp.zeros_like(stack)
-        return _State(zeros, zeros, optax.tree.zeros_like(bases), bases)
+        return _State(zeros, zeros.real, optax.tree.zeros_like(bases), bases)
 
     def update(g: Array, state: _State, count: Array) -> tuple[Array, _State]:
         factors = {
-            axis: _DECAY * x + (1 - _DECAY) * (g @ g.mT if axis == 1 else g.mT @ g)
+            axis: _DECAY * x + (1 - _DECAY) * (g @ _h(g) if axis == 1 else _h(g) @ g)
             for axis, x in state.factors.items()
         }
         # The first step finds the eigenvectors, and later ones refine them.
@@ -47,10 +50,10 @@ def scale_by_soap(
             *(factors, state.bases, state.second),
         )
         first = momentum * state.first + (1 - momentum) * g
-        second = _DECAY * second + (1 - _DECAY) * _rotate(g, bases) ** 2
+        second = _DECAY * second + (1 - _DECAY) * _matrices.squares(_rotate(g, bases))
         x = _rotate(first, bases) / (1 - momentum**count)
         x /= jnp.sqrt(second / (1 - _DECAY**count)) + 1e-8
-        x = _rotate(x, {axis: basis.mT for axis, basis in bases.items()})
+        x = _rotate(x, {axis: _h(basis) for axis, basis in bases.items()})
         # As in the paper, the first gradient only sets the bases: it is diagonal there.
         started = count > 1
         return x * started, _State(first, second * started, factors, bases)
@@ -58,12 +61,17 @@ def scale_by_soap(
     def finish(x: Array, state: _State) -> tuple[Array, _State]:
         return _matrices.at_adams_size(x), state
 
-    return _matrices.stacked(init, update, finish if orthogonal else None)
+    return _matrices.stacked(as_matrices, init, update, finish if orthogonal else None)
+
+
+def _h(x: Array) -> Array:
+    """Returns the conjugate transpose."""
+    return x.mT.conj()
 
 
 def _rotate(x: Array, bases: dict[int, Array]) -> Array:
     for axis, basis in bases.items():
-        x = basis.mT @ x if axis == 1 else x @ basis
+        x = _h(basis) @ x if axis == 1 else x @ basis
     return x
 
 
@@ -83,7 +91,7 @@ def _refined(factors: Any, bases: Any, second: Array) -> tuple[Any, Array]:
     refined = {}
     for axis, basis in bases.items():
         x = jnp.matmul(_normalised(factors[axis]), basis, precision="highest")
-        order = jnp.argsort(-jnp.sum(basis * x, 1), 1)
+        order = jnp.argsort(-jnp.sum(basis.conj() * x, 1).real, 1)
         second = jnp.take_along_axis(second, jnp.expand_dims(order, 3 - axis), axis)
         x, basis = (jnp.take_along_axis(y, order[:, None], 2) for y in (x, basis))
         x = _orthonormal(x)
@@ -110,7 +118,9 @@ def _orthonormal(x: Array) -> Array:
 def cholesky_qr(x: Array) -> Array:
     for shift in (1e-4, 1e-5, 0.0):
         x /= jnp.linalg.norm(x, axis=1, keepdims=True)
-        gram = jnp.matmul(x.mT, x, precision="highest") + shift * jnp.eye(x.shape[-1])
+        gram = jnp.matmul(_h(x), x, precision="highest") + shift * jnp.eye(x.shape[-1])
         lower = jnp.linalg.cholesky(gram)
-        x = jax.lax.linalg.triangular_solve(lower, x, lower=True, transpose_a=True)
+        x = jax.lax.linalg.triangular_solve(
+            lower, x, lower=True, transpose_a=True, conjugate_a=True
+        )
     return x

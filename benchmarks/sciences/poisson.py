@@ -40,8 +40,11 @@ def load(size: str) -> Problem:
             "", optax.chain(direction, optax.scale_by_learning_rate(rate(values)))
         )
 
+    def as_matrices(tree: Any) -> Any:
+        return jax.tree.map(lambda x: x[None], tree)
+
     def with_soap(values: Values) -> tuple[Any, Any]:
-        tx = soap.scale_by_soap(values["momentum"], 2, orthogonal=False)
+        tx = soap.scale_by_soap(as_matrices, values["momentum"], 2, orthogonal=False)
         return scheduled(
             _matrices.beside_adam(tx, _optimizers.matrices_only, 1), values
         )
