@@ -21,11 +21,9 @@ from benchmarks.jobs import TUNING
 from benchmarks.jobs.job import Job
 from examples._errors import UserError
 from kfac_lite._optimizer.rules import auto
-from kfac_lite._optimizer.rules.base import Hold
 from kfac_lite._optimizer.rules.rms import Rms
 
 DEFAULT, IDENTITY = "The default", "Identity factors"
-_FREE = Hold(room=1, strength=0)
 # What each variant replaces in the default rule's module.
 VARIANTS: dict[str, dict[str, Any]] = {
     DEFAULT: {},
@@ -37,20 +35,13 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "No annealing": {"_ANNEALING": [(auto._HEAVY_DAMPING,) * 2] * 2},
     "No narrowing": {"_NARROWEST": 1},
     "No longer step for a convolution with few inputs": {"_LONGEST": 1},
-    "No holding": {"_FIRM": _FREE, "_GENTLE": _FREE, "_LOOSE": _FREE},
-    "Loose holding without a normalisation": {"_GENTLE": auto._LOOSE},
     "Adam's own rate for embeddings": {"_TABLE_MULTIPLE": 1},
     "K-FAC for a vocabulary's head": {"_VOCABULARY": math.inf},
 }
 SWAP_VARIANTS: dict[str, dict[str, Any]] = {
     DEFAULT: {},
     IDENTITY: {},
-    "Gentle holding for convolutions too": {"_FIRM": auto._GENTLE},
-    "A factor for each axis, held gently": {"_FOLDED_AXES": math.inf},
-    "A factor for each axis, held loosely": {
-        "_FOLDED_AXES": math.inf,
-        "_GENTLE": auto._LOOSE,
-    },
+    "A factor for each axis": {"_FOLDED_AXES": math.inf},
 }
 
 

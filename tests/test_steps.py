@@ -1,7 +1,5 @@
 """Each step rule and inverse, against its formula in NumPy."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -201,52 +199,6 @@ def test_endless_damping_leaves_the_gradients_direction_in_float32(inverse):
     assert_close(got, r.narrowing * sized(r.d), 1e-4)
 
 
-def pulls_at_four_times_the_limit(update, state, params):
-    """Returns what holding adds to the step of weights that grow eightfold."""
-    # By this step the limits have doubled.
-    state = update(state, params)[1]._replace(step=jnp.int32(6000))
-    grown = optax.tree.scale(8, params)
-    held, _ = update(state, grown)
-    free, _ = update(state._replace(first_rms=4.1 * state.first_rms), grown)
-    return optax.tree.sub(held, free)
-
-
-@pytest.mark.parametrize("rule", ["auto", "orthogonal"])
-def test_only_auto_pulls_a_weight_back_to_the_size_of_its_first_step(rule):
-    loss_fn, batch = deep_loss(True), jnp.arange(12) % 7
-    shapes = {"table": (7, 4), "first": (4, 5), "second": (5, 6), "head": (6, 3)}
-    params = {n: normal(*s, seed=i) for i, (n, s) in enumerate(shapes.items())}
-    tx = kfac_lite.scale_by_kfac(loss_fn, batch, step_rule=rule)
-    update = jax.jit(lambda *arguments: tx.update(params, *arguments, batch=batch))
-    # The weights that `init` sees may yet be replaced by pretrained ones.
-    state = tx.init(optax.tree.zeros_like(params))
-    got = pulls_at_four_times_the_limit(update, state, params)
-    # Of the two hidden layers, only "first" has a normalisation after it.
-    pulls = {"first": 0.5 * (1 - 1 / 4), "second": 0.1 * (1 - 1 / 4)}
-    for name, x in params.items():
-        pull = pulls.get(name, 0.02 * (1 - 2 / 4))
-        want = (rule == "auto") * pull * sized(x)
-        np.testing.assert_allclose(got[name], want, atol=1e-12)
-
-
-def test_stacked_layers_are_held_apart_and_one_that_starts_at_zero_may_grow():
-    def loss_fn(w, x):
-        x, _ = jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, w)
-        return losses.l2_loss(x).mean()
-
-    x, ones = normal(8, 4), jnp.ones((3, 4, 4))
-    tx = kfac_lite.scale_by_kfac(loss_fn, x)
-    update = jax.jit(lambda *arguments: tx.update(ones, *arguments, batch=x))
-    _, state = update(tx.init(ones), ones * jnp.array([0, 1, 2])[:, None, None])
-    state = update(state, ones / 100)[1]._replace(step=jnp.int32(6000))
-    assert_close(state.first_rms, np.array([4**-0.5, 1, 2]), 1e-12)
-    held, free = (
-        update(state._replace(first_rms=scale * state.first_rms), 8 * ones)[0]
-        for scale in (1, 5)
-    )
-    assert_close((held - free)[:, 0, 0], 0.004 * np.array([3 / 4, 1 / 2, 0]), 1e-9)
-
-
 @pytest.mark.parametrize(("rule", "damping"), [("auto", 0.5), ("polar", 0.1)])
 def test_auto_damps_a_convolution_more(rule, damping):
     x, w, mixing = normal(4, 1, 6) + 1, normal(2, 1, 3), np.array([[2.0, 1], [0, 1]])
@@ -385,22 +337,6 @@ def test_the_swap_takes_a_kernel_of_four_axes_for_a_matrix(shape, rows):
     white = damped(m @ m.T, 0.1, -0.5) @ m @ damped(m.T @ m, 0.1, -0.5)
     want = sized(linalg.orthogonalize(white, steps=5)).reshape(shape)
     assert_close(jax.jit(tx.update)(g, tx.init(g))[0], want, 1e-9)
-
-
-def test_the_swap_holds_a_kernel_firmly_a_matrix_gently_and_a_column_loosely():
-    pulls = {(2, 2, 3, 4): 0.5 * 3 / 4, (3, 4): 0.1 * 3 / 4, (5, 1): 0.02 * 2 / 4}
-    params, tx = [normal(*shape) for shape in pulls], kfac_lite.scale_by_kfac()
-    update = jax.jit(functools.partial(tx.update, params))
-    got = pulls_at_four_times_the_limit(update, tx.init(params), params)
-    for pull, w, x in zip(pulls.values(), params, got):
-        assert_close(x, pull * sized(w), 1e-9)
-
-
-def test_a_small_kernel_may_grow_as_far_in_either_layout():
-    params = [jnp.full(shape, 1e-3) for shape in [(3, 3, 4, 12), (12, 4, 3, 3)]]
-    tx = kfac_lite.scale_by_kfac()
-    _, state = jax.jit(tx.update)(params, tx.init(params), params)
-    assert_close(state.first_rms, np.full(2, 36**-0.5), 1e-12)
 
 
 def test_a_wide_factor_is_kept_diagonal():

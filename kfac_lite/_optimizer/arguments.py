@@ -131,19 +131,6 @@ def _packed(batch: Any) -> Packed:
         ) from error
 
 
-def trained(grads: PyTree, params: Any) -> list[Any] | None:
-    """Returns the parameter for each gradient, or None if `params` lacks one.
-
-    `params` may hold more, as a whole Equinox model does.
-    """
-    try:
-        places = parameters.locate(grads, params)
-    except ValueError:
-        return None
-    leaves = jax.tree.leaves(params)
-    return [leaves[i] for i in places]
-
-
 def make_plan(options: Options, own: PyTree, params: PyTree, batch: Packed) -> Plan:
     return budget.fit(planning.make(options, own, params, batch))
 

@@ -17,7 +17,6 @@ from kfac_lite._optimizer import (
     batching,
     directions,
     fading,
-    holding,
     migration,
     refresh,
 )
@@ -65,9 +64,7 @@ def update(
     state: KfacState,
     params: PyTree,
     batch: Packed,
-    weights: list[Array] | None,
 ) -> tuple[PyTree, KfacState]:
-    """`params` is what the loss takes, and `weights` has one for each gradient."""
     arguments.check_axes(options, (params, batch))
     moments = state.first_moment.value
     shapes = [jnp.shape(x) for x in jax.tree.leaves(moments)]
@@ -109,19 +106,12 @@ def update(
     }
     stored, usual = refresh.stored(state), state.usual_activity
     first_rms = state.first_rms
-    step, fractions, rules, usual = _sharding.automatic(
+    step, _, rules, usual = _sharding.automatic(
         functools.partial(_step, plan, groups, devices),
         *(momentum, magnitudes, roots, stored, usual),
         *(damping, numbers.norm_constraint, state.step),
         like=({i: gradient[i] for i in plan.shapes}, first_rms, stored.rules, usual),
     )
-    if weights is not None and (held := holding.find(plan)):
-        step, first_rms = _sharding.automatic(
-            functools.partial(holding.pull, held),
-            *(step, plan.leaves(weights), first_rms, fractions, state.step),
-            like=(step, first_rms),
-        )
-        first_rms = jnp.where(ok, first_rms, state.first_rms)
 
     # XLA merges GPU kernels that read the same array, unless it is a scalar. With the
     # flag in a pair, the kernel that moves a parameter also stores its momentum.
@@ -141,7 +131,6 @@ def update(
         first_moment=MovingAverage(plan.tree(average.value, moments), average.weight),
         second_moment={name: roots[i] for i, name in plan.adam.items()},
         usual_activity=usual,
-        first_rms=first_rms,
     )
 
 

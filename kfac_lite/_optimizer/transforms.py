@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from kfac_lite._optimizer import migration, options, pytrees, step
-from kfac_lite._optimizer.arguments import Arguments, trained
+from kfac_lite._optimizer.arguments import Arguments
 from kfac_lite._optimizer.state import KfacState, counter, saturating_add
 from kfac_lite._tracing import parameters
 from kfac_lite._tracing.loss import LossFn
@@ -72,8 +72,7 @@ def kfac(
             "orthogonal" does so half way, where the momentum is white. "natural" is
             the textbook step, not rescaled. "auto" is "orthogonal" for hidden layers,
             and "rms" for output layers and for plain networks with many outputs. It
-            scales the damping to suit each, fits the factors into a memory budget, and
-            pulls back a weight that has outgrown its first size.
+            scales the damping to suit each, and fits the factors into a memory budget.
             Only "auto" may change between releases.
         norm_constraint: For "natural": the largest squared Fisher norm of a step,
             before the learning rate multiplies it. May be a schedule.
@@ -203,7 +202,7 @@ def _scale_by_kfac(given: Mapping[str, Any]) -> optax.GradientTransformationExtr
         )
         empty = arguments.is_empty(batch)
         packed = arguments.blank_batch() if empty else packed
-        given = updates, state, whole, packed, trained(updates, params)
+        given = updates, state, whole, packed
         return step.update(for_model, not empty, now, *given)
 
     return optax.GradientTransformationExtraArgs(init, update)

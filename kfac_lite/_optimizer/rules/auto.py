@@ -12,7 +12,6 @@ from jax import Array
 from kfac_lite._blocks.base import Block
 from kfac_lite._blocks.tnt import FoldedTnt
 from kfac_lite._optimizer.rules.base import (
-    Hold,
     Measured,
     Preconditioner,
     Rule,
@@ -44,9 +43,6 @@ _NARROWEST = 1 / 8
 _FEW_INPUTS, _LONGEST = 81, 3
 # A `tnt` weight with this many axes is taken for a convolution's kernel.
 _FOLDED_AXES = 4
-_FIRM = Hold(room=1, strength=0.5)
-_GENTLE = Hold(room=1, strength=0.1)
-_LOOSE = Hold(room=2, strength=0.02)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,16 +106,6 @@ class Auto(Rule):
         looked_up = all(use.node.data and not use.transposed for use in layer.uses)
         is_table = layer.kind == "embedding" and looked_up
         return _TABLE_MULTIPLE if is_table and layer.normalised and layer.hidden else 1
-
-    @classmethod
-    def hold(cls, block: Block, layer: Layer) -> Hold:
-        if block.kind == "tnt" and len(block.dims) > 1:
-            # Nothing is known of what follows it, but most convolutions are normalised.
-            return _FIRM if isinstance(block, FoldedTnt) else _GENTLE
-        # Any other weight may need to grow several times over, to fit its data.
-        if layer.kind == "embedding" or not _is_evened(layer):
-            return _LOOSE
-        return _FIRM if layer.before_norm else _GENTLE
 
     @property
     def whitens(self) -> bool:

@@ -31,18 +31,6 @@ class Preconditioner(Protocol):
         """Returns ``Rᵀ x``."""
 
 
-class Hold(NamedTuple):
-    """How `holding` treats a matrix.
-
-    Attributes:
-        room: The multiple of its first size that it may grow to freely, early on.
-        strength: The largest pull beyond that, as a fraction of a full step.
-    """
-
-    room: float
-    strength: float
-
-
 class Orthogonalization(NamedTuple):
     """How a rule's stack is orthogonalised.
 
@@ -117,11 +105,6 @@ class Rule:
     def adam_multiple(cls, layer: Layer) -> float:
         """Returns what to multiply Adam's step by, where `choose` gave no rule."""
         return 1
-
-    @classmethod
-    def hold(cls, block: Block, layer: Layer) -> Hold | None:
-        """Returns how a layer's matrices are kept from growing, if they are."""
-        return None
 
     @property
     def whitens(self) -> bool:
