@@ -2,10 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from benchmarks import _optimizers, _records
+from benchmarks import _optimizers
 
 # One training run, as the JSON files hold it: "steps", "values", "score" and "seconds".
 Run = dict[str, Any]
@@ -23,7 +23,7 @@ class Lead(NamedTuple):
 
 
 def score(run: Run) -> float:
-    return _records.or_infinity(run["score"])
+    return math.inf if run["score"] is None else run["score"]
 
 
 def best_by_steps(runs: Sequence[Run]) -> dict[int, Run]:
@@ -39,15 +39,16 @@ def best_by_steps(runs: Sequence[Run]) -> dict[int, Run]:
         slope = max(lowest[0] - lowest[-1], 0) / math.log(lengths[-1] / lengths[0])
 
     def cost(run: Run) -> float:
-        period = run["values"].get("period")
-        alike = (x for x in runs if x["values"].get("period") == period)
-        return score(run) + slope * math.log(pace(alike))
+        return score(run) + slope * math.log(pace(runs, run))
 
     return {n: min((x for x in runs if x["steps"] == n), key=cost) for n in lengths}
 
 
-def pace(runs: Iterable[Run]) -> float:
-    """The seconds of a step, by the least disturbed run. Zero before there is one."""
+def pace(runs: Sequence[Run], like: Run | None = None) -> float:
+    """Returns a step's seconds in the least disturbed run with the period of `like`."""
+    if like:
+        period = like["values"].get("period")
+        runs = [run for run in runs if run["values"].get("period") == period]
     return min((run["seconds"] / run["steps"] for run in runs), default=0.0)
 
 

@@ -1,9 +1,8 @@
 """The contestants, behind one interface."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +12,12 @@ import optax
 import kfac_lite
 from benchmarks.jobs.job import FROZEN, Job
 from benchmarks.peers import _matrices, kfac_jax, normuon, soap
-from examples._errors import UserError
+from examples.errors import UserError, check_choice
 
 Options = Mapping[str, Any]
+# These are `init(params) -> state` and `step(params, state, batch, key)`, which returns
+# the new parameters and state.
+Method = tuple[Callable[..., Any], Callable[..., tuple[Any, Any]]]
 
 WARMUP_SHARE = 0.05
 # What the documentation advises: this times AdamW's rate, and its decay over this.
@@ -25,16 +27,6 @@ IDENTITY_DAMPING = 1e6
 _MICRO_BATCHES = 4
 
 
-class Method(NamedTuple):
-    """`init(params) -> state`, and `step(params, state, batch, key, phase)`.
-
-    `step` returns the new parameters and state. `phase` is one of the contestant's.
-    """
-
-    init: Callable[[Any], Any]
-    step: Callable[..., tuple[Any, Any]]
-
-
 class Knob(NamedTuple):
     """A value that is tuned: where to start, and what else to try."""
 
@@ -42,25 +34,21 @@ class Knob(NamedTuple):
     choices: tuple[float, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class Contestant:
+class Contestant(NamedTuple):
     """An optimizer as it races.
 
     Attributes:
-        build: `(job, schedule, weight_decay, options) -> (init, step)`, as in `Method`.
-            It is called under `jit`, so the numbers may be tracers.
-        rate: A guess at its rate, over the job's guess at AdamW's. None if it has none.
+        build: `(job, schedule, weight_decay, options) -> Method`. It is called under
+            `jit`, so the numbers may be tracers.
+        rate: A guess at its rate, over the job's guess at AdamW's.
         knobs: What is tuned besides the rate, in that order.
         peer: Whether it is a rival.
-        phases: For an optimizer that picks its program on the host: a label for each
-            step of its cycle. One program is compiled for each distinct label.
     """
 
-    build: Callable[[Job, optax.Schedule, Any, Options], tuple[Any, Any]]
-    rate: float | None
-    knobs: Mapping[str, Knob] = dataclasses.field(default_factory=dict)
+    build: Callable[[Job, optax.Schedule, Any, Options], Method]
+    rate: float
+    knobs: Mapping[str, Knob] = {}
     peer: bool = True
-    phases: Callable[[Options], Sequence[int]] = lambda options: (0,)
 
 
 def schedule(peak: Any, steps: Any) -> optax.Schedule:
@@ -85,16 +73,7 @@ def _apart(params: Any, batch: Any) -> tuple[Any, Any]:
     return params | batch[FROZEN], batch | {FROZEN: {}}
 
 
-def _model(job: Job, losses: Any) -> dict[str, Any]:
-    """Returns the arguments that tell K-FAC about the job."""
-    whole, batch = _apart(job.param_shapes, job.example_batch)
-    loss_fn = functools.partial(job.loss, losses)
-    return {"loss_fn": loss_fn, "example_batch": batch, "example_params": whole}
-
-
-def _clipped(
-    job: Job, tx: optax.GradientTransformation
-) -> optax.GradientTransformationExtraArgs:
+def _clipped(job: Job, tx: Any) -> optax.GradientTransformationExtraArgs:
     clip = [optax.clip_by_global_norm(job.clip)] if job.clip else []
     return optax.chain(*clip, tx)
 
@@ -102,7 +81,7 @@ def _clipped(
 def _method(job: Job, tx: optax.GradientTransformation, losses: Any) -> Method:
     chain = _clipped(job, tx)
 
-    def step(params: Any, state: Any, batch: Any, key: Any, phase: int) -> Any:
+    def step(params: Any, state: Any, batch: Any, key: Any) -> Any:
         grads = jax.grad(functools.partial(job.loss, losses))(params, batch)
         grads = optax.tree.conj(grads)  # Optax leaves this to the user.
         whole, batch = _apart(params, batch)
@@ -111,7 +90,7 @@ def _method(job: Job, tx: optax.GradientTransformation, losses: Any) -> Method:
         )
         return optax.apply_updates(params, updates), state
 
-    return Method(chain.init, step)
+    return chain.init, step
 
 
 def _peer(direction: Callable[..., optax.GradientTransformation]) -> Any:
@@ -162,9 +141,7 @@ def _soap(job: Job, momentum: Any, period: Any) -> optax.GradientTransformation:
     return _matrices.beside_adam(tx, matrices_only, 1.0)
 
 
-def _orthogonal_soap(
-    job: Job, momentum: Any, period: Any, adam_share: Any
-) -> optax.GradientTransformation:
+def _orthogonal_soap(job: Job, momentum: Any, period: Any, adam_share: Any) -> Any:
     tx = soap.scale_by_soap(job.as_matrices, momentum, period, orthogonal=True)
     return _matrices.beside_adam(tx, job.hidden, adam_share)
 
@@ -173,10 +150,13 @@ def _ours(losses: Any, **fixed: Any) -> Contestant:
     """With None for `losses`, the optimizer is given no loss."""
 
     def build(job: Job, rate: optax.Schedule, decay: Any, options: Options) -> Method:
-        model = _model(job, losses) if losses else {}
         options = {"weight_decay": decay, "mask": matrices_only, **fixed, **options}
-        tx = kfac_lite.kfac(rate, **model, **options)
-        return _method(job, tx, losses or optax.losses)
+        if losses is None:
+            return _method(job, kfac_lite.kfac(rate, **options), optax.losses)
+        whole, batch = _apart(job.param_shapes, job.example_batch)
+        loss_fn = functools.partial(job.loss, losses)
+        tx = kfac_lite.kfac(rate, loss_fn, batch, example_params=whole, **options)
+        return _method(job, tx, losses)
 
     return Contestant(build, RATE_MULTIPLE, peer=False)
 
@@ -215,16 +195,9 @@ def _accumulating(multi_steps: bool) -> Contestant:
             parts = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), batch)
             return jax.lax.scan(micro_step, (params, state), parts)[0]
 
-        if multi_steps:
-            return Method(multi.init, by_multi_steps)
-        return Method(tx.init, by_recipe)
+        return (multi.init, by_multi_steps) if multi_steps else (tx.init, by_recipe)
 
     return Contestant(build, RATE_MULTIPLE, peer=False)
-
-
-def _adaptive(job: Job, rate: optax.Schedule, decay: Any, options: Options) -> Method:
-    tx = kfac_lite.adaptive_kfac(**_model(job, kfac_lite.losses), **options)
-    return _method(job, tx, kfac_lite.losses)
 
 
 _MOMENTUM = {"momentum": Knob(0.85, (0.3, 0.5, 0.7, 0.85, 0.93, 0.97, 0.99))}
@@ -236,7 +209,6 @@ _PERIOD = {"period": Knob(40.0, (5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0))}
 # Ours come first, because how long a peer must run depends on our score.
 CONTESTANTS = {
     "kfac": _ours(kfac_lite.losses),
-    "kfac_untuned": _ours(kfac_lite.losses),
     "kfac_unmarked": _ours(optax.losses),
     "kfac_swap": _ours(None),
     "kfac_identity": _ours(kfac_lite.losses, damping=IDENTITY_DAMPING),
@@ -245,8 +217,6 @@ CONTESTANTS = {
     "kfac_diagonal": _ours(kfac_lite.losses, max_factor_size=513),
     "kfac_accumulating": _accumulating(multi_steps=False),
     "kfac_multi_steps": _accumulating(multi_steps=True),
-    "kfac_best": _ours(kfac_lite.losses),
-    "adaptive_kfac": Contestant(_adaptive, None, peer=False),
     "adam": Contestant(
         _peer(_adam), 1, {"b2": Knob(0.99, (0.8, 0.9, 0.95, 0.99, 0.999))}
     ),
@@ -257,7 +227,7 @@ CONTESTANTS = {
     ),
     "muon": Contestant(_peer(_muon), 4, _MOMENTUM | _SHARE),
     "sgd": Contestant(_peer(_sgd), 8),
-    "kfac_jax": Contestant(kfac_jax.build, 4, phases=kfac_jax.phases),
+    "kfac_jax": Contestant(kfac_jax.build, 4),
 }
 # Those that run on a job for which nothing is set up.
 USUAL = ("kfac", "adam", "normuon", "soap", "soap_orthogonal")
@@ -270,10 +240,7 @@ def installed(name: str) -> bool:
 
 
 def get(name: str) -> Contestant:
-    if name not in CONTESTANTS:
-        raise UserError(
-            f"There is no optimizer {name!r}. Choose from {', '.join(CONTESTANTS)}."
-        )
+    check_choice("--optimizers", name, CONTESTANTS)
     require(name)
     return CONTESTANTS[name]
 

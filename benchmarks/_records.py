@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import optax
 
-from examples import _files
-from examples._errors import UserError
+from examples import files
+from examples.errors import UserError
 
 _WIDTH = 120
 
@@ -29,16 +29,12 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def write(path: Path, record: dict[str, Any]) -> None:
-    _files.write_whole(path, f"{_format(record)}\n".encode())
+    files.write_whole(path, f"{_format(record)}\n".encode())
 
 
 def number(value: float) -> float | None:
     """Six digits of `value`. JSON has no infinity, so that becomes null."""
     return float(f"{value:.6g}") if math.isfinite(value) else None
-
-
-def or_infinity(value: float | None) -> float:
-    return math.inf if value is None else value
 
 
 def machine() -> dict[str, Any]:

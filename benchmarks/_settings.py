@@ -8,6 +8,7 @@ An optimizer has `runs`, which tuning writes, and two fields that you may add:
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,11 +18,7 @@ from benchmarks import _leads, _optimizers, _records, _search
 from benchmarks._leads import Run
 from benchmarks._runner import Runner
 from benchmarks.jobs.job import Job
-from examples._errors import UserError
-
-
-def committed(size: str) -> Path:
-    return Path(__file__).parent / "settings" / f"{size}.json"
+from examples.errors import UserError
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -54,7 +51,7 @@ class Entry:
         self.options = self.fields.get("options", {})
         rate, knobs = self.contestant.rate, self.contestant.knobs.items()
         self.start = {}
-        if rate and not self.options.get("adaptive"):
+        if not self.options.get("adaptive"):
             self.start["learning_rate"] = rate * self.job.rate
         self.start |= {k: x.start for k, x in knobs if k not in self.options}
         self.start |= self.fields.get("start", {})
@@ -75,8 +72,14 @@ class Entry:
     def best(self) -> Run | None:
         return _leads.best_by_steps(self.runs).get(self.steps)
 
+    @functools.cached_property
     def runner(self) -> Runner:
         return Runner(self.job, self.name, self.options, self.start)
+
+    def row(self) -> dict[str, Any]:
+        """Returns its part of a race's record, before any run on a fresh seed."""
+        finished = self.next_trial() is None
+        return {"tuning": self.runs, "finished_tuning": finished, "runs": []}
 
     def next_trial(self) -> _search.Trial | None:
         targets, rates = [], []

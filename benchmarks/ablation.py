@@ -9,17 +9,18 @@ With --swap, the optimizer is given no loss.
 
 import math
 import statistics
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from absl import flags
+
 from benchmarks import _cli, _leads, _records, _search, _settings, report, tune
+from benchmarks._cli import FLAGS
 from benchmarks._optimizers import IDENTITY_DAMPING, RATE_MULTIPLE
 from benchmarks._runner import Runner
-from benchmarks.jobs import TUNING
 from benchmarks.jobs.job import Job
-from examples._errors import UserError
+from examples import cli
+from examples.errors import UserError
 from kfac_lite._optimizer.rules import auto
 from kfac_lite._optimizer.rules.rms import Rms
 
@@ -43,28 +44,38 @@ SWAP_VARIANTS: dict[str, dict[str, Any]] = {
     IDENTITY: {},
     "A factor for each axis": {"_FOLDED_AXES": math.inf},
 }
+ABOUT = (
+    "NorMuon's steps over ours, with the rate tuned for each variant. A cell is empty "
+    "where the variant is the same program as the default."
+)
 
 
-def main(argv: Sequence[str]) -> None:
-    values = _cli.parse(
-        argv, __doc__, "DATA settings output seeds swap", races=list(TUNING)
-    )
-    settings = _settings.read(Path(values.settings))
-    jobs = _cli.load_jobs(values)
+def define_flags() -> None:
+    _cli.define_flags(*_cli.JOBS, "settings", "output", "seeds")
+    FLAGS.set_default("races", "tuning")
+    flags.DEFINE_bool("swap", False, "Ablate the optimizer that is given no loss.")
+
+
+def main() -> None:
+    settings, jobs = _settings.read(_cli.settings_path()), _cli.load_jobs()
     rivals = {job.name: _rival(settings, job) for job in jobs}
-    path = _cli.new_file(values, "output", "ablation.json")
-    record: dict[str, Any] = {
-        "size": values.size,
-        "command": _cli.command("ablation", argv),
-        "machine": _records.machine(),
-        "jobs": {},
-    }
+    path, raced = _cli.output("ablation"), {}
     for job in jobs:
-        record["jobs"][job.name] = ablate(
-            job, rivals[job.name], values.seeds, values.swap
-        )
+        raced[job.name] = ablate(job, rivals[job.name], FLAGS.seeds, FLAGS.swap)
+        record = _cli.record("ablation", about=ABOUT, rows=_rows(raced), jobs=raced)
         _records.write(path, record)
-    report.draw(Path(values.output))
+    report.draw(path.parent)
+
+
+def _rows(raced: dict[str, Any]) -> list[dict[str, str]]:
+    rows = []
+    for name in dict.fromkeys(name for each in raced.values() for name in each):
+        # Where a variant changes nothing, it has the default's lead.
+        leads = {k: x.get(name, x[DEFAULT])["lead"] for k, x in raced.items()}
+        cells = {k: str(lead) if name in raced[k] else "" for k, lead in leads.items()}
+        mean = _leads.geometric_mean(list(leads.values()))
+        rows.append({"variant": name, **cells, "geometric mean": mean})
+    return rows
 
 
 def ablate(job: Job, rival: dict[str, Any], seeds: int, swap: bool) -> dict[str, Any]:
@@ -76,11 +87,11 @@ def ablate(job: Job, rival: dict[str, Any], seeds: int, swap: bool) -> dict[str,
         runner = Runner(job, "kfac_swap" if swap else "kfac", options)
         with mock.patch.dict(vars(auto), replaced):
             lowered = runner.lower()
-        if (program := lowered[1][0].as_text()) in programs:
+        if (program := lowered[1].as_text()) in programs:
             continue
         programs.add(program)
         runner.compile(lowered)
-        _cli.say(name)
+        print(name)
         tuning: list[_leads.Run] = []
         while trial := _search.Search(job.steps, start, {}).next_trial(tuning):
             tuning.append(tune.run(runner, job.steps, tune.SEED, trial.values))
@@ -89,7 +100,7 @@ def ablate(job: Job, rival: dict[str, Any], seeds: int, swap: bool) -> dict[str,
         runs = [tune.run(runner, job.steps, seed + 1, best) for seed in range(seeds)]
         score = statistics.fmean(map(_leads.score, runs))
         steps, bound = _leads.steps_needed(rival, score)
-        lead = _records.number(steps / job.steps), bound
+        lead = _leads.Lead(steps / job.steps, bound)
         rows[name] = {"tuning": tuning, "runs": runs, "lead": lead}
     return rows
 
@@ -102,8 +113,8 @@ def _rival(settings: dict[str, Any], job: Job) -> dict[str, Any]:
             f"The settings have no runs of NorMuon on {job.name} with {job.source}. "
             "Make them with `python -m benchmarks.tune`."
         )
-    return {"tuning": entry.runs, "runs": []}
+    return entry.row()
 
 
 if __name__ == "__main__":
-    _cli.run(main)
+    cli.run(define_flags, main)

@@ -1,23 +1,30 @@
 """Splits a step into gradient, statistics, inverses and preconditioning.
 
-    python -m benchmarks.breakdown --races=gpt --step_rules=auto,rms
+    python -m benchmarks.breakdown --races=lm --step_rules=auto,rms
 
 One compiled step is timed with neither refresh, with statistics on every step, with
-inverses as well, and on its own periods. Other options come from the tuned settings.
+inverses as well, and on its own periods.
 """
 
 import inspect
+import itertools
 import math
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import kfac_lite
-from benchmarks import _cli, _records, _settings, report
-from benchmarks._runner import Runner
-from examples._errors import UserError
+from absl import flags
 
-_SPLITTABLE = ("kfac", "kfac_best", "kfac_unmarked", "kfac_swap")
+import kfac_lite
+from benchmarks import _cli, _records, report
+from benchmarks._cli import FLAGS
+from benchmarks._runner import Runner
+from examples import cli
+from examples.errors import UserError, check_choice
+
+ABOUT = (
+    "In milliseconds. The gradient is a step of plain SGD, and preconditioning is all "
+    "that a step with no refresh adds to it. Statistics and inverses are the cost of "
+    "one refresh, for which the mean step pays once a period."
+)
 _PERIODS = ("statistics_period", "inverse_period")
 _NEVER = 2**30
 # Small, so that no run diverges: a step with a non-finite gradient skips its work.
@@ -26,63 +33,42 @@ _RATE = 1e-4
 _LEAST_STEPS, _LEAST_SECONDS = 16, 0.1
 
 
-def main(argv: Sequence[str]) -> None:
-    values = _cli.parse(
-        argv,
-        __doc__,
-        "DATA optimizers step_rules settings output threads",
-        optimizers=["kfac"],
-    )
-    if not values.optimizers or not set(values.optimizers) <= set(_SPLITTABLE):
-        raise UserError(
-            f"--optimizers cannot be {','.join(values.optimizers)!r}: only "
-            f"{', '.join(_SPLITTABLE)} have these parts. Adam is always timed."
-        )
-    for rule in values.step_rules:
+def define_flags() -> None:
+    _cli.define_flags(*_cli.JOBS, "output", "threads", optimizers="kfac")
+    flags.DEFINE_list("step_rules", "auto", "The values of `step_rule` to time.")
+
+
+def main() -> None:
+    for name in FLAGS.optimizers or [""]:
+        check_choice("--optimizers", name, ["kfac", "kfac_unmarked", "kfac_swap"])
+    for rule in FLAGS.step_rules:
         try:
             kfac_lite.kfac(_RATE, lambda params, batch: 0.0, (), step_rule=rule)
         except ValueError as error:
             raise UserError(f"Mend --step_rules: {error}") from error
-    path = _cli.new_file(values, "output", "breakdown.json")
-    settings = _settings.read(Path(values.settings))
-    references, subjects = {}, {}
-    for job in _cli.load_jobs(values):
-        plain = Runner(job, "sgd", {"momentum": None})
-        references[job.name] = {"plain": plain, "adam": Runner(job, "adam")}
-        for entry in _settings.entries(settings, job, values.optimizers):
-            periods = {key: _option(entry.options, key) for key in _PERIODS}
-            for rule in values.step_rules or [_option(entry.options, "step_rule")]:
-                options = entry.options | {"step_rule": rule}
-                runner = Runner(job, entry.name, options, periods)
-                subjects[job.name, entry.name, rule] = runner, periods
-    runners = [runner for pair in references.values() for runner in pair.values()]
-    runners += [runner for runner, _ in subjects.values()]
-    errors = _cli.compile_all(runners, values.threads)
-    record: dict[str, Any] = {
-        "size": values.size,
-        "command": _cli.command("breakdown", argv),
-        "machine": _records.machine(),
-        "rows": [],
-    }
-    for (race, name, rule), (runner, periods) in subjects.items():
-        if errors.keys() & {runner, *references[race].values()}:
-            continue
-        seconds = split(runner, periods, **references[race])
-        record["rows"].append(
-            {"race": race, "optimizer": name, "step_rule": rule, **periods}
-            | {f"{part}_seconds": _records.number(x) for part, x in seconds.items()}
-        )
-        _records.write(path, record)
-        _cli.say(f"Timed {race}/{name} under {rule}.")
-    if record["rows"]:
+    path, rows = _cli.output("breakdown"), []
+    defaults = inspect.signature(kfac_lite.kfac).parameters
+    periods = {name: defaults[name].default for name in _PERIODS}
+    trios = []
+    for job in _cli.load_jobs():
+        references = Runner(job, "sgd", {"momentum": None}), Runner(job, "adam")
+        for name, rule in itertools.product(FLAGS.optimizers, FLAGS.step_rules):
+            trios.append((Runner(job, name, {"step_rule": rule}, periods), *references))
+    failed = _cli.compile_all(list(dict.fromkeys(itertools.chain(*trios))))
+    for runner, *others in (trio for trio in trios if set(trio).isdisjoint(failed)):
+        times = {part: 1000 * x for part, x in split(runner, periods, *others).items()}
+        row = {"job": runner.job.name, "optimizer": runner.optimizer, **runner.options}
+        ratio = times["mean step"] / times["Adam's step"]
+        rows.append({**row, **periods, **times, "× Adam": ratio})
+        _records.write(path, _cli.record("breakdown", about=ABOUT, rows=rows))
+        print(f"Timed {runner} with {runner.options}.")
+    if rows:
         report.draw(path.parent)
-    _cli.check_compiled(errors)
+    _cli.check_compiled(failed)
 
 
-def split(
-    runner: Runner, periods: dict[str, int], plain: Runner, adam: Runner
-) -> dict[str, float]:
-    """The seconds of each part, of the mean step and of Adam's."""
+def split(runner: Runner, periods: Any, plain: Runner, adam: Runner) -> dict[str, Any]:
+    """Returns the seconds of each part, of the mean step and of Adam's."""
     pace = adam.step_seconds(_LEAST_STEPS, 5, 3, learning_rate=_RATE)
     stretch = 2 ** math.ceil(math.log2(max(_LEAST_SECONDS / pace, _LEAST_STEPS)))
 
@@ -104,15 +90,10 @@ def split(
         "preconditioning": neither - gradient,
         "statistics": statistics - neither,
         "inverses": timed(1, 1, stretch, 2) - statistics,
-        "step": timed(*own, cycle, 4 * max(own)),
-        "adam": adam.step_seconds(cycle, 5, 3, learning_rate=_RATE),
+        "mean step": timed(*own, cycle, 4 * max(own)),
+        "Adam's step": adam.step_seconds(cycle, 5, 3, learning_rate=_RATE),
     }
 
 
-def _option(options: Any, key: str) -> Any:
-    """The value in `options`, or else `kfac`'s default."""
-    return options.get(key, inspect.signature(kfac_lite.kfac).parameters[key].default)
-
-
 if __name__ == "__main__":
-    _cli.run(main)
+    cli.run(define_flags, main)

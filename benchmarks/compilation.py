@@ -9,7 +9,6 @@ seem to compile faster than it does. Each command adds its rows to the same tabl
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,40 +16,49 @@ import jax
 from benchmarks import _cli, _records, report
 from benchmarks._runner import Runner
 from benchmarks.jobs.job import Job
-from examples._errors import UserError
+from examples import cli
+from examples.errors import UserError
+
+ABOUT = (
+    "Seconds for `init` and the training step, in a new process for each optimizer. "
+    "Tracing is the part that JAX's compilation cache cannot save."
+)
 
 
-def main(argv: Sequence[str]) -> None:
-    values = _cli.parse(argv, __doc__, "DATA optimizers output", optimizers=["kfac"])
-    if len(values.optimizers) != 1:
-        raise UserError(
-            "Give --optimizers one name, and run the command once for each."
-        )
-    (name,) = values.optimizers
-    path = _cli.new_file(values, "output", "compilation.json")
-    setting = {"size": values.size, "machine": _records.machine()}
-    record: dict[str, Any] = {**setting, "commands": {}, "races": {}}
+def define_flags() -> None:
+    _cli.define_flags(*_cli.JOBS, "output", optimizers="kfac")
+
+
+def main() -> None:
+    if len(_cli.FLAGS.optimizers) != 1:
+        raise UserError("Give --optimizers one name, and run this once for each.")
+    (name,), path = _cli.FLAGS.optimizers, _cli.output("compilation")
+    record, rows = _cli.record("compilation", about=ABOUT), {}
     if path.exists():
-        record = _records.read(path)
-        if any(record.get(key) != value for key, value in setting.items()):
+        before = _records.read(path)
+        if any(before.get(key) != record[key] for key in ("size", "machine", "about")):
             raise UserError(
-                f"{path} is from another size or machine. Move it away, or give "
-                "--output another folder."
+                f"{path} is from another size, machine or release. Move it away, or "
+                "give --output another folder."
             )
-    record["commands"][name] = _cli.command("compilation", argv)
-    for job in _cli.load_jobs(values):
+        rows = {(row["job"], row["optimizer"]): row for row in before["rows"]}
+        record["command"] = f"{before['command']}; {record['command']}"
+    for job in _cli.load_jobs():
         runner = Runner(job, name).compile()
         # Half the examples stand for a second bucket of lengths.
         halved = dataclasses.replace(job, sample=functools.partial(_half, job))
-        record["races"].setdefault(job.name, {})[name] = {
-            "tracing_seconds": _records.number(runner.tracing_seconds),
-            "seconds": _records.number(runner.compile_seconds),
-            "again_seconds": _records.number(
-                Runner(halved, name).compile().compile_seconds
-            ),
+        rows[job.name, name] = {
+            "job": job.name,
+            "optimizer": name,
+            "seconds": runner.compile_seconds,
+            "of which tracing": runner.tracing_seconds,
+            "for a new batch shape": Runner(halved, name).compile().compile_seconds,
         }
-        _records.write(path, record)
-        _cli.say(f"Compiled {runner} in {runner.compile_seconds:.1f} s.")
+        for row in rows.values():
+            if adam := rows.get((row["job"], "adam")):
+                row["× Adam"] = row["seconds"] / adam["seconds"]
+        _records.write(path, record | {"rows": [rows[key] for key in sorted(rows)]})
+        print(f"Compiled {runner} in {runner.compile_seconds:.1f} s.")
     report.draw(path.parent)
 
 
@@ -61,4 +69,4 @@ def _half(job: Job, *arguments: Any) -> Any:
 
 
 if __name__ == "__main__":
-    _cli.run(main)
+    cli.run(define_flags, main)

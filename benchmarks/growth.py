@@ -6,121 +6,77 @@ A transformer is given ten times the layers, then ten times the batch. The last 
 has GPT-2's 50,257 words and tied head, and at the full size it is GPT-2 small.
 """
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
-import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import _cli, _optimizers, _records, report
 from benchmarks._runner import Runner
-from benchmarks.jobs import _language
+from benchmarks.jobs import _data, _recipes
 from benchmarks.jobs.job import Job
-from examples import _models
+from examples import cli
+from examples.gpt import GPT
 
-_BASE = {
-    "full": {"layers": 2, "width": 384, "heads": 6, "context": 256, "batch": 16},
-    "small": {"layers": 1, "width": 32, "heads": 2, "context": 32, "batch": 8},
-}
-_GPT2 = {
-    "full": {"layers": 12, "width": 768, "heads": 12, "context": 1024, "batch": 8},
-    "small": {"layers": 1, "width": 32, "heads": 2, "context": 32, "batch": 2},
-}
+ABOUT = "Transformers on random tokens. Steps include the refreshes."
 # Past the frequent refreshes of the first steps, and then a whole default period.
 _SKIP, _STEPS = 256, 64
-_RATE = 1e-4
 
 
-class TiedGPT(nn.Module):
-    """The races' transformer, with its token table as its head."""
-
-    vocab_size: int
-    context: int
-    layers: int
-    width: int
-    heads: int
-
-    @nn.compact
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        words = nn.Embed(self.vocab_size, self.width, name="tokens")
-        places = nn.Embed(self.context, self.width, name="positions")
-        x = words(tokens) + places(jnp.arange(tokens.shape[1]))
-        for layer in range(self.layers):
-            x = _models.Block(self.heads, jnp.float32, name=f"block_{layer}")(x)
-        return words.attend(nn.LayerNorm(name="final_norm")(x))
-
-
-def shapes(size: str) -> dict[str, dict[str, Any]]:
-    base = {**_BASE[size], "vocab_size": 65, "tied": False}
+def models(size: str) -> dict[str, tuple[GPT, int]]:
+    """Returns each model with its batch size."""
+    base, batch = GPT(65, 256, 2, 384, 6), 16
+    gpt2 = GPT(50_257, 1024, 12, 768, 12, tied=True), 8
+    if size == "small":
+        base, batch = GPT(65, 32, 1, 32, 2), 8
+        gpt2 = base.clone(vocab_size=50_257, tied=True), 2
     return {
-        "base": base,
-        "10x layers": base | {"layers": 10 * base["layers"]},
-        "10x batch": base | {"batch": 10 * base["batch"]},
-        "50,257 words": {**_GPT2[size], "vocab_size": 50_257, "tied": True},
+        "base": (base, batch),
+        "10x layers": (base.clone(layers=10 * base.layers), batch),
+        "10x batch": (base, 10 * batch),
+        "50,257 words": gpt2,
     }
 
 
-def make_job(*, batch: int, tied: bool, **shape: Any) -> Job:
-    model = (TiedGPT if tied else _models.GPT)(**shape)
-    tokens = np.random.default_rng(0).integers(shape["vocab_size"], size=2**20)
-    tokens = tokens.astype(np.int32)
-    return _language.job(
-        model,
-        tokens,
-        tokens,
-        shape["context"],
-        batch,
-        source="random tokens",
-        steps=_STEPS,
-        rate=_RATE,
-    )
+def make_job(model: GPT, batch: int) -> Job:
+    tokens = np.random.default_rng(0).integers(model.vocab_size, size=2**20).astype("i")
+    text = _data.Text(tokens, tokens, model.vocab_size, "random tokens")
+    return _recipes.language(model, text, model.context, batch, steps=_STEPS, rate=1e-4)
 
 
-def main(argv: Sequence[str]) -> None:
-    values = _cli.parse(
-        argv, __doc__, "optimizers size output threads", optimizers=["kfac"]
-    )
-    path = _cli.new_file(values, "output", "growth.json")
-    models = shapes(values.size)
-    runners = {}
-    for model, shape in models.items():
-        job = make_job(**shape)
-        for name in dict.fromkeys(["adam", *values.optimizers]):
-            runners[model, name] = Runner(job, name)
-    errors = _cli.compile_all(list(runners.values()), values.threads)
-    record: dict[str, Any] = {
-        "size": values.size,
-        "command": _cli.command("growth", argv),
-        "machine": _records.machine(),
-        "threads": values.threads,
-        "rows": [],
-    }
+def define_flags() -> None:
+    _cli.define_flags("size", "output", "threads", optimizers="kfac")
+
+
+def main() -> None:
+    path, record = _cli.output("growth"), _cli.record("growth", about=ABOUT)
+    jobs = {model: make_job(*x) for model, x in models(_cli.size()).items()}
+    names = dict.fromkeys(["adam", *_cli.FLAGS.optimizers])
+    runners = {(x, name): Runner(jobs[x], name) for x in jobs for name in names}
+    failed = _cli.compile_all(list(runners.values()))
+    rows: dict[tuple[str, str], Any] = {}
     for (model, name), runner in runners.items():
-        if runner in errors:
+        if runner in failed:
             continue
         skip = 2 if _optimizers.CONTESTANTS[name].peer else _SKIP
-        seconds = runner.step_seconds(_STEPS, skip, learning_rate=_RATE)
-        leaves = jax.tree.leaves(runner.job.param_shapes)
-        record["rows"].append(
-            {
-                "model": model,
-                "optimizer": name,
-                "shape": models[model],
-                "parameters": sum(math.prod(leaf.shape) for leaf in leaves),
-                "step_seconds": _records.number(seconds),
-                "compile_seconds": _records.number(runner.compile_seconds),
-                "memory_bytes": runner.memory_bytes,
-            }
-        )
-        _records.write(path, record)
-        _cli.say(f"{model}, {name}: {1000 * seconds:.3g} ms a step")
-    if record["rows"]:
+        row = rows[model, name] = {
+            "model": model,
+            "parameters": sum(x.size for x in jax.tree.leaves(runner.job.param_shapes)),
+            "batch": " × ".join(map(str, runner.job.example_batch[0].shape)),
+            "optimizer": name,
+            "ms a step": 1000 * runner.step_seconds(_STEPS, skip),
+            "compile s": runner.compile_seconds,
+            "MiB": runner.memory_bytes / 2**20,
+        }
+        for title, key in {"Adam": (model, "adam"), "base": ("base", name)}.items():
+            if key in rows:
+                row[f"step × {title}"] = row["ms a step"] / rows[key]["ms a step"]
+        _records.write(path, record | {"rows": list(rows.values())})
+        print(f"{model}, {name}: {row['ms a step']:.3g} ms a step")
+    if rows:
         report.draw(path.parent)
-    _cli.check_compiled(errors)
+    _cli.check_compiled(failed)
 
 
 if __name__ == "__main__":
-    _cli.run(main)
+    cli.run(define_flags, main)

@@ -10,15 +10,14 @@ import ast
 import csv
 import hashlib
 import io
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from absl import flags
 
-from benchmarks import _cli
-from examples import _files, _text_data
-from examples._errors import UserError
+from examples import cli, files
+from examples.errors import UserError
 
 VOCABULARY = 8192
 # The text is cut into pieces of this many characters, and one in 64 is held out.
@@ -30,7 +29,7 @@ _MOST_ATOMS = 29
 def corpus(path: str) -> dict[str, np.ndarray]:
     import sentencepiece
 
-    text = _text_data.read(path, "--corpus")
+    text = files.read_text(path, "--corpus")
     pieces = [text[i : i + _PIECE] for i in range(0, len(text), _PIECE)]
     if len(pieces) < _HELD_OUT:
         raise UserError(f"{path} is too short. Give --corpus a text of 1 MiB or more.")
@@ -57,11 +56,11 @@ def corpus(path: str) -> dict[str, np.ndarray]:
 
 
 def qm9(folder: str) -> dict[str, np.ndarray]:
-    files = sorted(Path(folder).expanduser().glob("qm9_part*.csv"))
-    if not files:
+    parts = sorted(Path(folder).expanduser().glob("qm9_part*.csv"))
+    if not parts:
         raise UserError(f"{folder} holds no qm9_part*.csv. Give --qm9 qm9pack's data.")
     elements, positions, gaps = [], [], []
-    for file in files:
+    for file in parts:
         with file.open(encoding="utf-8-sig", newline="") as lines:
             rows = csv.DictReader(lines)
             try:
@@ -84,20 +83,26 @@ def qm9(folder: str) -> dict[str, np.ndarray]:
     }
 
 
-def main(argv: Sequence[str]) -> None:
-    values = _cli.parse(argv, __doc__, "league_data corpus qm9")
-    if not values.league_data or not (values.corpus or values.qm9):
-        raise UserError("Give --league_data a folder, and --corpus, --qm9 or both.")
-    for convert in (corpus, qm9):
-        if source := values[convert.__name__].value:
-            path = _cli.new_file(values, "league_data", f"{convert.__name__}.npz")
+def define_flags() -> None:
+    flags.DEFINE_string("league_data", None, "The folder to write to.", required=True)
+    flags.DEFINE_string("corpus", None, "A text for the language models.")
+    flags.DEFINE_string("qm9", None, "The folder of qm9pack's CSV files.")
+
+
+def main() -> None:
+    if not (flags.FLAGS.corpus or flags.FLAGS.qm9):
+        raise UserError("Give --corpus, --qm9 or both.")
+    folder = files.make_folder(flags.FLAGS.league_data, "--league_data")
+    for name, convert in {"corpus": corpus, "qm9": qm9}.items():
+        if source := flags.FLAGS[name].value:
+            path = folder / f"{name}.npz"
             arrays: dict[str, Any] = convert(source)
             archive = io.BytesIO()
             np.savez(archive, **arrays)
-            _files.write_whole(path, archive.getvalue())
+            files.write_whole(path, archive.getvalue())
             digest = hashlib.sha256(b"".join(x.tobytes() for x in arrays.values()))
-            _cli.say(f"Wrote {path}. Its arrays' SHA-256 is {digest.hexdigest()}.")
+            print(f"Wrote {path}. Its arrays' SHA-256 is {digest.hexdigest()}.")
 
 
 if __name__ == "__main__":
-    _cli.run(main)
+    cli.run(define_flags, main)

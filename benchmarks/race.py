@@ -10,120 +10,91 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from benchmarks import _cli, _leads, _records, _settings, report, tune
-from benchmarks._runner import Runner
+from benchmarks._cli import FLAGS
 from benchmarks._settings import Entry
-from examples._errors import UserError
+from examples import cli
+from examples.errors import UserError
 
 # A peer's step is timed over about this long, in whole multiples of SOAP's periods.
 _TIMING_SECONDS, _TIMING_STEPS = 0.5, 40
 
 
-def main(argv: Sequence[str]) -> None:
-    began = time.monotonic()
-    values = _cli.parse(
-        argv, __doc__, "DATA optimizers settings output budget threads seeds"
-    )
-    settings = _settings.read(Path(values.settings))
-    runners: dict[Entry, Runner] = {}
-    records = {}
-    for job in _cli.load_jobs(values):
+def define_flags() -> None:
+    _cli.define_flags(*_cli.JOBS, "optimizers", "settings", "output")
+    _cli.define_flags("budget", "threads", "seeds")
+
+
+def main() -> None:
+    end = time.monotonic() + FLAGS.budget
+    settings, folder = _settings.read(_cli.settings_path()), _cli.output("").parent
+    entries, records = [], {}
+    for job in _cli.load_jobs():
         # Runs on other data say nothing about a peer's curve on this data.
         if settings.get(job.name, {}).get("source", job.source) != job.source:
             for fields in settings[job.name]["optimizers"].values():
                 fields.pop("runs", None)
-        entries = _settings.entries(settings, job, values.optimizers)
-        runners |= {entry: entry.runner() for entry in entries}
-        records[job.name] = {
-            "race": job.name,
-            "size": values.size,
-            "metric": job.metric,
-            "source": job.source,
-            "steps": job.steps,
-            "command": _cli.command("race", argv),
-            "machine": _records.machine(),
-            "threads": values.threads,
-            "optimizers": {},
-        }
-    paths = {name: _cli.new_file(values, "output", f"{name}.json") for name in records}
-    errors = _cli.compile_all(list(runners.values()), values.threads)
-    runners = {entry: x for entry, x in runners.items() if x not in errors}
-
-    def left() -> float:
-        return began + values.budget - time.monotonic()
-
-    tune.search({k: x for k, x in runners.items() if not k.best}, left, lambda: None)
-    for runner in (runner for entry, runner in runners.items() if not entry.best):
-        _cli.say(f"{runner} is left out, as the budget ran out before its tuning.")
-    runners = {entry: runner for entry, runner in runners.items() if entry.best}
-    race(
-        runners,
-        records,
-        values.seeds,
-        left,
-        lambda x: _records.write(paths[x], records[x]),
-    )
+        entries += _settings.entries(settings, job, FLAGS.optimizers)
+        about = {"metric": job.metric, "source": job.source, "steps": job.steps}
+        records[job.name] = _cli.record("race", race=job.name, **about, optimizers={})
+    failed = _cli.compile_all([entry.runner for entry in entries])
+    entries = [entry for entry in entries if entry.runner not in failed]
+    tune.search([entry for entry in entries if not entry.best], end, lambda: None)
+    for entry in (entry for entry in entries if not entry.best):
+        print(f"{entry.runner} is left out, as the budget ran out before its tuning.")
+    race([entry for entry in entries if entry.best], records, end)
     if any(record["optimizers"] for record in records.values()):
-        report.draw(Path(values.output))
-    elif not errors:
+        report.draw(folder)
+    elif not failed:
         raise UserError("The budget ran out before the first run. Raise --budget.")
-    _cli.check_compiled(errors)
+    _cli.check_compiled(failed)
 
 
-def race(
-    runners: Mapping[Entry, Runner],
-    records: Mapping[str, Any],
-    seeds: int,
-    left: Callable[[], float],
-    save: Callable[[str], None],
-) -> None:
+def race(entries: Sequence[Entry], records: dict[str, Any], end: float) -> None:
     """Fills the records, in an order that leaves the most to say if time runs out."""
 
-    def row(entry: Entry) -> dict[str, Any]:
-        fresh = {
-            "tuning": entry.runs,
-            "finished_tuning": entry.next_trial() is None,
-            "compile_seconds": _records.number(runners[entry].compile_seconds),
-            "memory_bytes": runners[entry].memory_bytes,
-            "runs": [],
-        }
-        return records[entry.job.name]["optimizers"].setdefault(entry.name, fresh)
+    def save(entry: Entry, runs: list[_leads.Run], **fields: Any) -> None:
+        record = records[entry.job.name]
+        row = record["optimizers"].setdefault(entry.name, entry.row())
+        row["compile_seconds"] = _records.number(entry.runner.compile_seconds)
+        row.update(
+            fields, memory_bytes=entry.runner.memory_bytes, runs=row["runs"] + runs
+        )
+        _records.write(_cli.output(entry.job.name), record)
 
-    def lengths(entry: Entry) -> list[int]:
-        """Our own schedule, or those of a peer's that bracket our score."""
+    def schedules(entry: Entry) -> list[_leads.Run]:
+        """Returns our best tuning run, or those of a peer's that bracket our score."""
+        best = _leads.best_by_steps(entry.runs)
         ours = records[entry.job.name]["optimizers"].get("kfac", {}).get("runs")
         if not entry.contestant.peer or not ours:
-            return [entry.steps]
+            return [best[entry.steps]]
         target = statistics.fmean(map(_leads.score, ours))
-        curve = _leads.curve({"tuning": entry.runs, "runs": []})
-        return [steps for steps in _leads.bracket(curve, target) if steps]
+        return [best[n] for n in _leads.bracket(_leads.curve(entry.row()), target) if n]
 
-    def run_seeds(entries: Sequence[Entry], chosen: range) -> None:
-        for seed, entry in itertools.product(chosen, entries):
-            best, wanted = _leads.best_by_steps(entry.runs), lengths(entry)
-            if sum(wanted) * _leads.pace(entry.runs) < left():
-                for steps in wanted:
-                    run = tune.run(runners[entry], steps, seed, best[steps]["values"])
-                    row(entry)["runs"].append({"seed": seed, **run})
-                save(entry.job.name)
+    def run_seeds(entries: Sequence[Entry], seeds: range) -> None:
+        for seed, entry in itertools.product(seeds, entries):
+            wanted = schedules(entry)
+            seconds = sum(x["steps"] for x in wanted) * _leads.pace(entry.runs)
+            for x in wanted if time.monotonic() + seconds < end else ():
+                run = tune.run(entry.runner, x["steps"], seed, x["values"])
+                save(entry, [{"seed": seed, **run}])
 
-    ours = [entry for entry in runners if not entry.contestant.peer]
-    peers = [entry for entry in runners if entry.contestant.peer]
+    ours = [entry for entry in entries if not entry.contestant.peer]
+    peers = [entry for entry in entries if entry.contestant.peer]
     run_seeds(ours, range(1, 2))
-    for entry in (entry for entry in peers if left() > 0):
-        values = _leads.best_by_steps(entry.runs)[lengths(entry)[-1]]["values"]
+    for entry in (entry for entry in peers if time.monotonic() < end):
+        values = schedules(entry)[-1]["values"]
         period = max(_TIMING_STEPS, int(values.get("period", 0)))
         steps = period * math.ceil(_TIMING_SECONDS / _leads.pace(entry.runs) / period)
-        seconds = runners[entry].step_seconds(steps, skip=2, **values)
-        row(entry)["step_seconds"] = _records.number(seconds)
-        save(entry.job.name)
-    run_seeds(ours, range(2, seeds + 1))
-    run_seeds(sorted(peers, key=lambda x: _leads.pace(x.runs)), range(1, seeds + 1))
+        seconds = entry.runner.step_seconds(steps, skip=2, **values)
+        save(entry, [], step_seconds=_records.number(seconds))
+    run_seeds(ours, range(2, FLAGS.seeds + 1))
+    peers.sort(key=lambda entry: _leads.pace(entry.runs))
+    run_seeds(peers, range(1, FLAGS.seeds + 1))
 
 
 if __name__ == "__main__":
-    _cli.run(main)
+    cli.run(define_flags, main)

@@ -1,66 +1,123 @@
 """Redraws results.md and races.png from the JSON files in a folder, running nothing.
 
     python -m benchmarks.report --output=runs/benchmarks
+    python -m benchmarks.report --settings=benchmarks/settings/full.json
 
-To merge separate runs, put their JSON files in one folder.
+To merge separate runs, put their JSON files in one folder. With --settings, a job that
+the folder lacks gets its leads from its tuning runs, and is marked so.
 """
 
 import importlib.util
-from collections.abc import Sequence
+import shlex
+import sys
+import types
 from pathlib import Path
+from typing import Any
 
-from benchmarks import _cli, _plot, _records, _tables, jobs
-from examples import _files
-from examples._errors import UserError
+from absl import flags
 
-_TABLES = {
-    "ablation": _tables.ablation,
-    "breakdown": _tables.breakdown,
-    "compilation": _tables.compilation,
-    "growth": _tables.growth,
-    "science": _tables.science,
-}
+from benchmarks import _cli, _leads, _records, _settings, _tables, jobs
+from examples import cli, files, reports
+from examples.errors import UserError
 
 
-def draw(folder: Path) -> None:
-    paths = {name: folder / f"{name}.json" for name in jobs.NAMES}
-    paths |= {path.stem: path for path in sorted(folder.glob("*.json"))}
-    records = {name: _records.read(x) for name, x in paths.items() if x.exists()}
-    races = {
-        name: x for name, x in records.items() if name in jobs.NAMES or "race" in x
-    }
-    others = {name: records[name] for name in _TABLES if name in records}
-    if not races and not others:
+def draw(folder: Path, tuned: dict[str, Any] | None = None) -> None:
+    """Reports the records in `folder`, and those in `tuned` that it lacks."""
+    found = {path.stem: _records.read(path) for path in sorted(folder.glob("*.json"))}
+    found = (tuned or {}) | found
+    records = {name: found[name] for name in jobs.NAMES if name in found}
+    records |= {name: x for name, x in found.items() if {"race", "command"} & x.keys()}
+    if not records:
         raise UserError(
             f"{folder} holds no results. Run `python -m benchmarks.race` first, or "
             "give --output another folder."
         )
     sections = []
-    for name, record in (races | others).items():
+    for name, x in records.items():
         try:
-            sections.append(_TABLES.get(name, _tables.race)(record))
+            sections.append(_tables.race(x) if "race" in x else _tables.other(name, x))
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(
-                f"{paths[name]} is not a result of these benchmarks ({error!r}). "
-                "Move it away, or run that benchmark again."
+                f"{folder / name}.json is not a result of these benchmarks ({error!r})."
+                " Move it away, or run that benchmark again."
             ) from error
-    summary = _tables.league(list(races.values()))
-    text = "\n\n".join(filter(None, ["# Results", summary, *sections])) + "\n"
-    _files.write_whole(folder / "results.md", text.encode())
-    _cli.say(f"\n{text}\nWrote {folder / 'results.md'}")
-    raced = [x for x in races.values() if x["optimizers"].get("kfac", {}).get("runs")]
-    if raced:
-        if importlib.util.find_spec("matplotlib") is None:
-            raise UserError(
-                "The plot needs matplotlib. Run `pip install -e '.[examples]'`, then "
-                f"`python -m benchmarks.report --output={folder}`."
-            )
-        _plot.races(raced, folder / "races.png")
+    races = [record for record in records.values() if "race" in record]
+    text = "\n\n".join(filter(None, ["# Results", _tables.league(races), *sections]))
+    files.write_whole(folder / "results.md", f"{text}\n".encode())
+    print(f"\n{text}\n\nWrote {folder / 'results.md'}")
+    if races := [x for x in races if x["optimizers"].get("kfac", {}).get("runs")]:
+        plot(races, folder / "races.png")
 
 
-def main(argv: Sequence[str]) -> None:
-    draw(Path(_cli.parse(argv, __doc__, "output").output))
+def plot(races: list[dict[str, Any]], path: Path) -> None:
+    """Draws our lead on each job, as bars that start from a tie."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise UserError(
+            "The plot needs matplotlib. Run `pip install -e '.[examples]'`, then "
+            f"`python -m benchmarks.report --output={path.parent}`."
+        )
+    with reports.drawing(path, (7.5, 1.4 + 0.5 * len(races))) as figure:
+        panel = figure.subplots()
+        for label, shift in zip(_tables.MATCHES, (-0.2, 0.2)):
+            leads = (_leads.over(x, *_tables.MATCHES[label]) for x in races)
+            bars = {i + shift: lead for i, lead in enumerate(leads) if lead}
+            widths = [lead.times - 1 for lead in bars.values()]
+            panel.barh(list(bars), widths, 0.38, left=1, label=label if bars else None)
+            for y, lead in bars.items():
+                panel.text(max(lead.times, 1), y, f" {lead}", va="center")
+        panel.axvline(1, color="black", linewidth=0.8, label="a tie")
+        panel.set_xscale("log", base=2)
+        panel.set_xlim(min(panel.get_xlim()[0], 0.7), 1.4 * panel.get_xlim()[1])
+        panel.xaxis.set_major_formatter("{x:g}")
+        panel.set_yticks(
+            range(len(races)), map(_tables.name_of, races), parse_math=False
+        )
+        panel.invert_yaxis()
+        panel.set_xlabel("times sooner, in seconds (under 1, we lose)")
+        figure.legend(loc="outside upper center", ncols=3, frameon=False)
+
+
+def from_settings(path: Path) -> dict[str, Any]:
+    """Returns a record for each job on which `kfac` has tuning runs."""
+    settings, records = _settings.read(path), {}
+    for name, section in settings.items():
+        if not (own := section["optimizers"].get("kfac", {}).get("runs")):
+            continue
+        # Of a job, the searches need only its schedule and a rough rate.
+        steps, rate = own[-1]["steps"], own[-1]["values"]["learning_rate"]
+        job: Any = types.SimpleNamespace(name=name, steps=steps, rate=rate)
+        rows = {}
+        for entry in _settings.entries(settings, job, []):
+            if best := entry.best:
+                pace = _leads.pace(entry.runs, best)
+                row = rows[entry.name] = entry.row()
+                if entry.contestant.peer:
+                    row["step_seconds"] = pace
+                else:
+                    row["runs"] = [best | {"seed": 0, "seconds": steps * pace}]
+        records[name] = {
+            "race": name,
+            "from_settings": True,
+            "size": path.stem,
+            "metric": "job's own",
+            "source": section["source"],
+            "steps": steps,
+            "command": shlex.join(["python", "-m", "benchmarks.report", *sys.argv[1:]]),
+            "machine": section["machines"][-1],
+            "optimizers": rows,
+        }
+    return records
+
+
+def define_flags() -> None:
+    _cli.define_flags("output")
+    flags.DEFINE_string("settings", None, "A file of tuning runs, to report those too.")
+
+
+def main() -> None:
+    path = _cli.FLAGS.settings
+    draw(Path(_cli.FLAGS.output).expanduser(), path and from_settings(Path(path)))
 
 
 if __name__ == "__main__":
-    _cli.run(main)
+    cli.run(define_flags, main)

@@ -9,17 +9,29 @@ schedules until two of them bracket the target, and repeats those on fresh seeds
 import itertools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from absl import flags
 
-from benchmarks import _cli, _leads, _optimizers, _records, _search, report, tune
+from benchmarks import (
+    _cli,
+    _leads,
+    _optimizers,
+    _records,
+    _search,
+    _tables,
+    report,
+    tune,
+)
+from benchmarks._cli import FLAGS
 from benchmarks._runner import Result
 from benchmarks.sciences import lih, poisson
 from benchmarks.sciences.problem import Problem
-from examples import _cli as example_cli
+from examples import cli
+from examples.errors import check_choice
 
 # How to load each problem, and whether it runs in float64.
 PROBLEMS = {"poisson": (poisson.load, True), "lih": (lih.load, False)}
@@ -86,42 +98,39 @@ def race(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
     }
 
 
-def main(argv: Sequence[str]) -> None:
-    began = time.monotonic()
-    values = _cli.parse(argv, __doc__, "problems optimizers size output budget seeds")
-    for name in values.problems or [""]:
-        example_cli.check_choice("--problems", name, list(PROBLEMS))
-    path = _cli.new_file(values, "output", "science.json")
-    problems = {}
-    for name in values.problems:
-        load, double = PROBLEMS[name]
-        with jax.enable_x64(double):
-            problems[name] = load(values.size)
-    known = [x for problem in problems.values() for x in problem.entrants]
-    for optimizer in values.optimizers:
-        example_cli.check_choice("--optimizers", optimizer, known)
-        _optimizers.require(optimizer)
-    wanted = values.optimizers or list(filter(_optimizers.installed, known))
-    pairs = [(k, x) for k, one in problems.items() for x in one.entrants if x in wanted]
+def define_flags() -> None:
+    _cli.define_flags("optimizers", "size", "output", "budget", "seeds")
+    flags.DEFINE_list("problems", list(PROBLEMS), "The problems to race on.")
 
-    record: dict[str, Any] = {
-        "size": values.size,
-        "command": _cli.command("science", argv),
-        "machine": _records.machine(),
-        "problems": {
-            name: {"metric": x.metric, "target": x.target, "optimizers": {}}
-            for name, x in problems.items()
-        },
-    }
+
+def main() -> None:
+    end, path, problems = time.monotonic() + FLAGS.budget, _cli.output("science"), {}
+    about = _tables.MARKS
+    for name in FLAGS.problems or [""]:
+        check_choice("--problems", name, PROBLEMS)
+        with jax.enable_x64(PROBLEMS[name][1]):
+            x = problems[name] = PROBLEMS[name][0](_cli.size())
+        about += f" `{name}` scores the {x.metric}, and its target is {x.target:.3g}."
+    known = [x for problem in problems.values() for x in problem.entrants]
+    for optimizer in FLAGS.optimizers:
+        check_choice("--optimizers", optimizer, known)
+        _optimizers.require(optimizer)
+    wanted = FLAGS.optimizers or list(filter(_optimizers.installed, known))
+    pairs = [(k, x) for k, one in problems.items() for x in one.entrants if x in wanted]
+    record = _cli.record("science", about=about, rows=[], runs={})
     for done, (name, optimizer) in enumerate(pairs):
         with jax.enable_x64(PROBLEMS[name][1]):
             runner = Runner(problems[name], optimizer)
-            left = began + values.budget - time.monotonic()
-            row = race(runner, values.seeds, left / (len(pairs) - done))
-        record["problems"][name]["optimizers"][optimizer] = row
+            share = (end - time.monotonic()) / (len(pairs) - done)
+            row = race(runner, FLAGS.seeds, share)
+        steps, bound = _leads.steps_needed(row, problems[name].target)
+        seconds = f"{bound}{steps * _leads.pace(row['tuning']):.3g}"
+        cells = {**_tables.details(optimizer, row), "seconds to the target": seconds}
+        record["rows"].append({"problem": name, **cells})
+        record["runs"][f"{name}/{optimizer}"] = row
         _records.write(path, record)
     report.draw(path.parent)
 
 
 if __name__ == "__main__":
-    _cli.run(main)
+    cli.run(define_flags, main)

@@ -7,32 +7,33 @@ budget, the runs that decide most go first.
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from absl import flags
+
 from benchmarks import _cli, _leads, _records, _settings
-from benchmarks._runner import Runner
+from benchmarks._cli import FLAGS
 from benchmarks._settings import Entry
-from examples._errors import UserError
+from examples import cli
+from examples.errors import UserError
 
 SEED = 0
 
 
-def main(argv: Sequence[str]) -> None:
-    began = time.monotonic()
-    values = _cli.parse(
-        argv,
-        __doc__,
-        "DATA optimizers settings budget threads restart",
-        threads=min(_records.cores(), 8),
-    )
-    path = Path(values.settings)
+def define_flags() -> None:
+    threads = min(_records.cores(), 8)
+    _cli.define_flags(*_cli.JOBS, "optimizers", "settings", "budget", threads=threads)
+    flags.DEFINE_bool("restart", False, "Forget the chosen optimizers' runs first.")
+
+
+def main() -> None:
+    end, path = time.monotonic() + FLAGS.budget, _cli.settings_path()
     settings = _settings.read(path) if path.exists() else {}
     entries = []
-    for job in _cli.load_jobs(values):
-        own = _settings.entries(settings, job, values.optimizers)
-        for entry in own if values.restart else ():
+    for job in _cli.load_jobs():
+        own = _settings.entries(settings, job, FLAGS.optimizers)
+        for entry in own if FLAGS.restart else ():
             entry.fields.pop("runs", None)
         section = settings[job.name]
         if not any(x.get("runs") for x in section["optimizers"].values()):
@@ -45,54 +46,38 @@ def main(argv: Sequence[str]) -> None:
         entries += own
     _records.write(path, settings)
 
-    runners = {entry: entry.runner() for entry in entries}
-    pending = [runner for entry, runner in runners.items() if entry.next_trial()]
-    errors = _cli.compile_all(pending, values.threads)
-    search(
-        {entry: runner for entry, runner in runners.items() if runner not in errors},
-        left=lambda: began + values.budget - time.monotonic(),
-        save=lambda: _records.write(path, settings),
-    )
-    for entry, runner in runners.items():
+    failed = _cli.compile_all([x.runner for x in entries if x.next_trial()])
+    working = [entry for entry in entries if entry.runner not in failed]
+    search(working, end, save=lambda: _records.write(path, settings))
+    for entry in entries:
         state = "unfinished" if entry.next_trial() else "finished"
         best = entry.best and f"{entry.best['score']} with {entry.best['values']}"
-        _cli.say(f"{runner}: {best or 'not run'}, {state} after {len(entry.runs)} runs")
-    _cli.say(f"Wrote {path} after {time.monotonic() - began:.0f} s.")
-    _cli.check_compiled(errors)
+        print(
+            f"{entry.runner}: {best or 'not run'}, {state} after {len(entry.runs)} runs"
+        )
+    _cli.check_compiled(failed)
 
 
-def search(
-    runners: Mapping[Entry, Runner], left: Callable[[], float], save: Callable[[], None]
-) -> None:
-    """Makes tuning runs until none is wanted that fits in the seconds `left`."""
-    while True:
-        wanted = [
-            ((trial.stage, seconds), entry, trial)
-            for entry in runners
-            if (trial := entry.next_trial())
-            and (seconds := trial.steps * _leads.pace(entry.runs)) < left()
-        ]
-        if not wanted:
-            return
+def search(entries: list[Entry], end: float, save: Callable[[], None]) -> None:
+    """Makes tuning runs until none is wanted that would finish by the time `end`."""
+    while wanted := [
+        ((trial.stage, seconds), entry, trial)
+        for entry in entries
+        if (trial := entry.next_trial())
+        and (seconds := trial.steps * _leads.pace(entry.runs)) < end - time.monotonic()
+    ]:
         _, entry, trial = min(wanted, key=lambda each: each[0])
-        entry.add(run(runners[entry], trial.steps, SEED, trial.values))
+        entry.add(run(entry.runner, trial.steps, SEED, trial.values))
         save()
 
 
 def run(runner: Any, steps: int, seed: int, values: Mapping[str, float]) -> _leads.Run:
     """Makes one run of anything that has `Runner.run`, and returns its record."""
-    score, seconds = runner.run(steps, seed, **values)
+    score, seconds = map(_records.number, runner.run(steps, seed, **values))
     spelled = " ".join(f"{name}={x:g}" for name, x in values.items())
-    _cli.say(
-        f"{runner} seed {seed}, {steps} steps {spelled}: {score:g} in {seconds:.2f} s"
-    )
-    return {
-        "steps": steps,
-        "values": dict(values),
-        "score": _records.number(score),
-        "seconds": _records.number(seconds),
-    }
+    print(f"{runner} seed {seed}, {steps} steps {spelled}: {score} in {seconds} s")
+    return {"steps": steps, "values": dict(values), "score": score, "seconds": seconds}
 
 
 if __name__ == "__main__":
-    _cli.run(main)
+    cli.run(define_flags, main)

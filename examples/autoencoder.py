@@ -4,97 +4,128 @@ python -m examples.autoencoder --optimizer=kfac,adam
 python -m examples.autoencoder --download --config.widths=1000,500,250,30
 """
 
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from ml_collections import ConfigDict
+from jax import Array
 
 import kfac_lite
-from examples import _cli, _experiment, _figures, _mnist_data, _mnist_flags, _models
-from examples._trainer import BASELINES, Task, sample_rows
-from kfac_lite import accumulators, losses
+from examples import cli, mnist_data, reports, runs
+from kfac_lite import accumulators, baselines, losses
 
 
-def get_config() -> ConfigDict:
-    return _cli.config(
-        widths=(256, 128, 64, 30),
-        batch_size=256,
-        learning_rate={"kfac": 2e-2, "adam": 3e-3, "sgd": 3e-3},
-    )
+class Autoencoder(nn.Module):
+    """The deep autoencoder of Hinton and Salakhutdinov (2006), with tanh units.
+
+    Maps `(batch, 784)` pixels to logits. `widths` are the encoder's; the last is the
+    linear code layer, and the decoder mirrors the rest.
+    """
+
+    widths: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        *hidden, code = self.widths
+        for width in hidden:
+            x = nn.tanh(nn.Dense(width)(x))
+        x = nn.Dense(code)(x)
+        for width in reversed(hidden):
+            x = nn.tanh(nn.Dense(width)(x))
+        return nn.Dense(784)(x)
 
 
-def make_task(model: _models.Autoencoder, mnist: _mnist_data.Mnist) -> Task:
-    def loss_fn(params: Any, images: jax.Array) -> jax.Array:
-        pixels = images / 255
-        logits: Any = model.apply({"params": params}, pixels)
+@jax.jit(static_argnames="model")
+def reconstruct(model: Any, params: Any, images: Any) -> Array:
+    return jax.nn.sigmoid(model.apply({"params": params}, images / 255))
+
+
+@jax.jit(static_argnames="model")
+def evaluate(model: Any, params: Any, data: Any) -> dict[str, Array]:
+    def error(images: Array) -> Array:
+        difference = reconstruct(model, params, images) - images / 255
+        return jnp.square(difference).sum(-1).mean()
+
+    return {
+        f"{split}_error": accumulators.mean_over_chunks(error, images, 1000)
+        for split, images in data.items()
+    }
+
+
+def train(run: runs.Run) -> None:
+    config, data, model = run.config, run.data, Autoencoder(run.config.widths)
+    init_key, batch_key = jax.random.split(jax.random.key(config.seed))
+
+    def loss_fn(params: Any, images: Array) -> Array:
+        logits: Any = model.apply({"params": params}, images / 255)
         # K-FAC: the loss comes from kfac_lite.losses instead of optax.
-        return losses.sigmoid_binary_cross_entropy(logits, pixels).sum(-1).mean()
+        return losses.sigmoid_binary_cross_entropy(logits, images / 255).sum(-1).mean()
 
-    def optimizer(name: str, rate: optax.Schedule, example_batch: Any) -> Any:
-        if name == "kfac":
-            # K-FAC: it takes the loss, and a batch to trace it with.
-            return kfac_lite.kfac(rate, loss_fn, example_batch)
-        return BASELINES[name](rate)
+    def sample(images: Array, number: Any) -> Array:
+        key = jax.random.fold_in(batch_key, number)
+        return images[jax.random.randint(key, (config.batch_size,), 0, len(images))]
 
-    def evaluate(params: Any, data: Any) -> dict[str, jax.Array]:
-        def error(images: jax.Array) -> jax.Array:
-            difference = reconstruct(model, params, images) - images / 255
-            return jnp.square(difference).sum(-1).mean()
+    peak = config.learning_rate[run.optimizer]
+    rate = baselines.warmup_cosine(peak, run.length, floor=0.01)
+    if run.optimizer == "kfac":
+        # K-FAC: it takes the loss, and a batch to trace it with.
+        tx = kfac_lite.kfac(rate, loss_fn, jax.eval_shape(sample, data["train"], 0))
+    else:
+        tx = getattr(baselines, run.optimizer)(rate)
 
-        return {
-            f"{split}_error": accumulators.mean_over_chunks(error, images, 1000)
-            for split, images in data.items()
-        }
+    def init() -> runs.State:
+        params = model.init(init_key, jnp.zeros((1, 784)))["params"]
+        return runs.State(jnp.int32(0), params, tx.init(params))
 
-    return Task(
-        name="autoencoder",
-        data={
-            "train": mnist.train_images.reshape(-1, 784),
-            "test": mnist.test_images.reshape(-1, 784),
-        },
-        init=lambda key: model.init(key, jnp.zeros((1, 784)))["params"],
-        sample=sample_rows,
-        loss_fn=loss_fn,
-        optimizer=optimizer,
-        evaluate=evaluate,
-        score="train_error",
-    )
+    def train_step(state: runs.State, images: Array) -> tuple[runs.State, runs.Trace]:
+        number, params, opt_state, _ = state
+        batch = run.split(sample(images, number))
+        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
+        # K-FAC: it needs `batch=`, which Adam and SGD ignore.
+        updates, opt_state = tx.update(grads, opt_state, params, batch=batch)
+        params = optax.apply_updates(params, updates)
+        trace = runs.Trace({"loss": loss}, grads, updates)
+        return runs.State(number + 1, params, opt_state), trace
 
-
-def reconstruct(model: _models.Autoencoder, params: Any, images: Any) -> jax.Array:
-    logits: Any = model.apply({"params": params}, images / 255)
-    return jax.nn.sigmoid(logits)
-
-
-def draw(rows: dict[str, Any], path: Path) -> None:
-    """Draws each entry's flat images side by side."""
-    with _figures.drawing(path, size=(10, 0.85 * len(rows))) as figure:
-        for panel, (name, images) in zip(figure.subplots(len(rows)), rows.items()):
-            strip = np.concatenate(np.reshape(images, (-1, 28, 28)), axis=1)
-            panel.imshow(strip, cmap="gray_r", vmin=0, vmax=1)
-            panel.set(ylabel=name, xticks=[], yticks=[])
+    state = run.start(init)
+    step = run.compile(train_step, state, data["train"])
+    for _ in run.steps():
+        state, trace = step(state, data["train"])
+        run.add(trace)
+        if run.is_due:
+            run.log(state, evaluate(model, state.params, data))
 
 
-def main(argv: Sequence[str]) -> _experiment.Results:
-    options = _cli.parse(argv, __doc__, _mnist_flags.define(), get_config(), steps=600)
-    model = _models.Autoencoder(options.config.widths)
-    task = make_task(model, _mnist_flags.load(options.flags))
+def define_flags() -> None:
+    rates = {"kfac": 2e-2, "adam": 3e-3, "sgd": 3e-3}
+    config = cli.config(widths=(256, 128, 64, 30), batch_size=256, learning_rate=rates)
+    cli.define_flags(config, steps=600)
+    mnist_data.define_flags()
 
-    def draw_reconstructions(results: _experiment.Results, folder: Path | None) -> None:
-        if folder is not None:
-            images = task.data["test"][:12]
-            rows = {k: reconstruct(model, r.params, images) for k, r in results.items()}
-            draw({"test data": images / 255, **rows}, folder / "reconstructions.png")
 
-    return _experiment.run(task, options, draw_reconstructions)
+def main() -> dict[str, runs.Run]:
+    model = Autoencoder(cli.start().widths)
+    data = {k: x.reshape(-1, 784) for k, (x, _) in mnist_data.from_flags().items()}
+
+    def draw(finished: dict[str, runs.Run], folder: Path | None) -> None:
+        if folder is None:
+            return
+        images = data["test"][:12]
+        rows = {"test data": images / 255}
+        rows |= {k: reconstruct(model, x.params, images) for k, x in finished.items()}
+        size = 10, 0.85 * len(rows)
+        with reports.drawing(folder / "reconstructions.png", size) as figure:
+            for panel, (name, row) in zip(figure.subplots(len(rows)), rows.items()):
+                strip = np.concatenate(np.reshape(row, (-1, 28, 28)), axis=1)
+                panel.imshow(strip, cmap="gray_r", vmin=0, vmax=1)
+                panel.set(ylabel=name, xticks=[], yticks=[])
+
+    return runs.compare("autoencoder", train, data, ("loss", "train_error"), draw)
 
 
 if __name__ == "__main__":
-    with _cli.plain_errors():
-        main(sys.argv)
+    cli.run(define_flags, main)

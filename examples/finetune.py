@@ -6,8 +6,6 @@ python -m examples.finetune --text=reviews.csv --config.method=whole
 With no --text, it learns who speaks each line of Shakespeare's Coriolanus.
 """
 
-import sys
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,8 +15,8 @@ import optax
 from absl import flags
 
 import kfac_lite
-from examples import _cli, _compare, _labelled_text, _minilm, _text_data
-from examples._errors import UserError
+from examples import cli, labelled_text, minilm, runs
+from examples.errors import UserError
 from kfac_lite import accumulators, baselines, losses
 
 # The model's pretrained weights take a smaller share of the rate than new ones.
@@ -27,118 +25,96 @@ MOST_HELD_OUT = 1000
 
 
 def loss_fn(params: Any, batch: Any) -> jax.Array:
-    logits = _minilm.classify(params, batch["tokens"])
+    logits = minilm.classify(params, batch[0])
     # K-FAC: the loss comes from kfac_lite.losses instead of optax.
-    return losses.softmax_cross_entropy_with_integer_labels(
-        logits, batch["labels"]
-    ).mean()
+    return losses.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
 
-def fine_tune(
-    name: str, options: _cli.Options, trained: Any, frozen: Any, train: Any, test: Any
-) -> _compare.History:
-    config = options.config
+@jax.jit
+def evaluate(params: Any, test: Any) -> dict[str, jax.Array]:
+    def scores(batch: Any) -> dict[str, jax.Array]:
+        logits, labels = minilm.classify(params, batch[0]), batch[1]
+        entropy = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        wrong = logits.argmax(-1) != labels
+        return {"test_loss": entropy.mean(), "test_error_percent": 100 * wrong.mean()}
 
-    def sample(train: Any, step: Any) -> Any:
-        key = jax.random.fold_in(jax.random.key(config.seed), step)
-        rows = jax.random.randint(key, (config.batch_size,), 0, len(train["labels"]))
-        return jax.tree.map(lambda x: x[rows], train)
+    return accumulators.mean_over_chunks(scores, test, chunk_size=50)
 
-    rate = baselines.warmup_cosine(config.learning_rate[name], options.steps)
-    if name == "kfac":
+
+def train(run: runs.Run) -> None:
+    config, (trained, frozen, split, test) = run.config, run.data
+
+    def sample(split: Any, number: Any) -> Any:
+        key = jax.random.fold_in(jax.random.key(config.seed), number)
+        rows = jax.random.randint(key, (config.batch_size,), 0, len(split[1]))
+        return jax.tree.map(lambda x: x[rows], split)
+
+    rate = baselines.warmup_cosine(config.learning_rate[run.optimizer], run.length)
+    if run.optimizer == "kfac":
         # K-FAC: it takes the loss, a batch, and the parameters with the frozen ones.
-        tx = kfac_lite.kfac(
-            rate, loss_fn, sample(train, 0), example_params=trained | frozen
-        )
+        example = jax.eval_shape(sample, split, 0)
+        tx = kfac_lite.kfac(rate, loss_fn, example, example_params=trained | frozen)
     else:
         tx = baselines.adam(rate, weight_decay=0.01)
     pretrained = {part: part == "encoder" for part in trained}
     tx = optax.chain(tx, optax.masked(optax.scale(PRETRAINED_SHARE), pretrained))
 
-    @jax.jit
-    def step(carry: Any, frozen: Any, train: Any) -> Any:
-        trained, state, count = carry
-        batch = sample(train, count)
-        grads = jax.grad(lambda own: loss_fn(own | frozen, batch))(trained)
+    def train_step(state: runs.State, frozen: Any, split: Any) -> Any:
+        number, params, opt_state, _ = state
+        batch = sample(split, number)
+        loss, grads = jax.value_and_grad(lambda p: loss_fn(p | frozen, batch))(params)
         # K-FAC: it needs the batch and all the parameters, which AdamW ignores.
-        updates, state = tx.update(
-            grads, state, trained, batch=batch, full_params=trained | frozen
+        updates, opt_state = tx.update(
+            grads, opt_state, params, batch=batch, full_params=params | frozen
         )
-        return optax.apply_updates(trained, updates), state, count + 1
+        params = optax.apply_updates(params, updates)
+        return runs.State(number + 1, params, opt_state), runs.Trace({"loss": loss})
 
-    def evaluate(carry: Any) -> dict[str, jax.Array]:
-        return scores(carry[0] | frozen, test)
-
-    start = trained, tx.init(trained), jnp.int32(0)
-    every = config.eval_every
-    return _compare.train(
-        name, step, start, evaluate, options.steps, every, (frozen, train)
-    )[1]
-
-
-@jax.jit
-def scores(params: Any, test: Any) -> dict[str, jax.Array]:
-    def means(batch: Any) -> dict[str, jax.Array]:
-        logits, labels = _minilm.classify(params, batch["tokens"]), batch["labels"]
-        entropy = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-        wrong = logits.argmax(-1) != labels
-        return {"test_loss": entropy.mean(), "test_error_percent": 100 * wrong.mean()}
-
-    return accumulators.mean_over_chunks(means, test, chunk_size=50)
+    state = run.start(lambda p: runs.State(jnp.int32(0), p, tx.init(p)), trained)
+    step = run.compile(train_step, state, frozen, split)
+    for _ in run.steps():
+        state, trace = step(state, frozen, split)
+        run.add(trace)
+        if run.is_due:
+            run.log(state, evaluate(state.params | frozen, test))
 
 
-def main(argv: Sequence[str]) -> dict[str, _compare.History]:
-    values = flags.FlagValues()
-    about = 'A CSV file in UTF-8, with the columns "text" and "label".'
-    flags.DEFINE_string("text", None, about, flag_values=values)
-    about = f"A folder with the model's {' and '.join(_minilm.FILES)}, to work offline."
-    flags.DEFINE_string("model_dir", None, about, flag_values=values)
+def define_flags() -> None:
     rates = {"kfac": 12e-3, "adam": 3e-3}
-    config = _cli.config(
-        method="lora", rank=8, length=32, batch_size=16, learning_rate=rates
-    )
-    options = _cli.parse(
-        argv, __doc__, values, config, 100, tuple(rates), resumable=False
-    )
-    config, folder = options.config, _compare.make_folder(options.workdir)
-    _cli.check_choice("--config.method", config.method, ["lora", "whole"])
-    if not 2 < config.length <= _minilm.LONGEST:
-        raise UserError(f"--config.length must be from 3 to {_minilm.LONGEST} tokens.")
-    if values.text is None:
-        data = _labelled_text.speakers(_text_data.read(_text_data.BUNDLED, "--text"), 6)
-    else:
-        data = _labelled_text.from_csv(values.text)
+    config = cli.config(method="lora", rank=8, length=32, batch_size=16)
+    config.learning_rate = rates
+    cli.define_flags(config, 100, tuple(rates), many_devices=False)
+    flags.DEFINE_string("text", None, 'A CSV file with the columns "text" and "label".')
+    flags.DEFINE_string("model_dir", None, "The model's files, to work offline.")
 
-    weights, tokenize = _minilm.load(values.model_dir)
-    print(f"Model: {_minilm.NAME}. Its outputs match those of the original.")
-    tokens = tokenize(data.texts)
+
+def main() -> dict[str, runs.Run]:
+    config, path = cli.start(method=["lora", "whole"]), flags.FLAGS.text
+    if not 2 < config.length <= minilm.LONGEST:
+        raise UserError(f"--config.length must be from 3 to {minilm.LONGEST} tokens.")
+    data = labelled_text.from_csv(path) if path else labelled_text.speakers(None, 6)
+    weights, tokenize = minilm.load(flags.FLAGS.model_dir)
+    print(f"The outputs of {minilm.NAME} match those of the original.")
+    tokens, classes = tokenize(data.texts), len(data.classes)
     cut = np.count_nonzero(tokens[:, config.length :].any(1))
     print(
-        f"Data: {len(tokens):,} texts with {len(data.classes)} labels. {cut:,} are cut "
-        f"off at --config.length={config.length} tokens."
+        f"Data: {len(tokens):,} texts with {classes} labels. {cut:,} are cut off at "
+        f"--config.length={config.length} tokens."
     )
-    arrays = {"tokens": tokens[:, : config.length], "labels": data.labels}
     train_rows, test_rows = data.split()
-    train, test = (
-        {name: jnp.asarray(x[rows]) for name, x in arrays.items()}
+    split, test = (
+        (tokens[rows, : config.length], data.labels[rows])
         for rows in (train_rows, test_rows[:MOST_HELD_OUT])
     )
 
     rank = config.rank if config.method == "lora" else None
-    trained = _minilm.new_parts(
-        weights, jax.random.key(config.seed), len(data.classes), rank
-    )
+    trained = minilm.new_parts(weights, jax.random.key(config.seed), classes, rank)
     frozen = {"encoder": weights}
     if config.method == "whole":
         trained, frozen = trained | frozen, {}
-    histories = {
-        name: fine_tune(name, options, trained, frozen, train, test)
-        for name in options.optimizers
-    }
-    _compare.report("finetune", histories, "test_loss", folder)
-    return histories
+    arrays, plotted = (trained, frozen, split, test), ("loss", "test_loss")
+    return runs.compare("finetune", train, arrays, plotted, resumable=False)
 
 
 if __name__ == "__main__":
-    with _cli.plain_errors():
-        main(sys.argv)
+    cli.run(define_flags, main)

@@ -4,83 +4,120 @@ python -m examples.mnist
 python -m examples.mnist --download --config.model=resnet --config.batch_size=512
 """
 
-import sys
-from collections.abc import Sequence
+import functools
 from typing import Any
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import optax
-from ml_collections import ConfigDict
+from jax import Array
 
 import kfac_lite
-from examples import _cli, _experiment, _mnist_data, _mnist_flags, _models
-from examples._trainer import BASELINES, Task, sample_rows
-from kfac_lite import accumulators, losses
-
-MODELS = {"convnet": _models.ConvNet, "resnet": _models.ResNet}
+from examples import cli, mnist_data, runs
+from kfac_lite import accumulators, baselines, losses
 
 
-def get_config() -> ConfigDict:
-    return _cli.config(
-        model="convnet",
-        batch_size=128,
-        learning_rate={"kfac": 1e-2, "adam": 5e-3, "sgd": 5e-2},
-    )
+class ConvNet(nn.Module):
+    """Strided convolutions and a dense head."""
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        x = images[..., None] / 255
+        for width in (16, 32, 32):
+            x = nn.relu(nn.Conv(width, (3, 3), strides=2)(x))
+        return nn.Dense(10)(x.reshape(len(x), -1))
 
 
-def predict(config: ConfigDict, params: Any, images: jax.Array) -> Any:
-    """The logits for uint8 images of shape `(batch, 28, 28)`."""
-    return MODELS[config.model]().apply({"params": params}, images[..., None] / 255)
+class ResNet(nn.Module):
+    """Three stages, each of a convolution and a residual block."""
+
+    @nn.compact
+    def __call__(self, images: Array) -> Array:
+        def conv_norm(x: Array, width: int, stride: int = 1) -> Array:
+            x = nn.Conv(width, (3, 3), strides=stride, use_bias=False)(x)
+            return nn.GroupNorm(num_groups=4)(x)
+
+        x = images[..., None] / 255
+        for width, stride in [(32, 1), (64, 2), (128, 2)]:
+            x = nn.relu(conv_norm(x, width, stride))
+            x = nn.relu(x + conv_norm(nn.relu(conv_norm(x, width)), width))
+        return nn.Dense(10)(x.mean(axis=(1, 2)))
 
 
-def make_task(config: ConfigDict, mnist: _mnist_data.Mnist) -> Task:
-    _cli.check_choice("--config.model", config.model, list(MODELS))
-
-    def init(key: jax.Array) -> Any:
-        images = mnist.train_images[:1, ..., None] / 255
-        return MODELS[config.model]().init(key, images)["params"]
-
-    def loss_fn(params: Any, batch: Any) -> jax.Array:
-        images, labels = batch
-        logits = predict(config, params, images)
-        # K-FAC: the loss comes from kfac_lite.losses instead of optax.
-        return losses.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-
-    def optimizer(name: str, rate: optax.Schedule, example_batch: Any) -> Any:
-        if name == "kfac":
-            # K-FAC: it takes the loss, and a batch to trace it with.
-            return kfac_lite.kfac(rate, loss_fn, example_batch)
-        return BASELINES[name](rate)
-
-    def evaluate(params: Any, data: Any) -> dict[str, jax.Array]:
-        def scores(batch: Any) -> dict[str, jax.Array]:
-            images, labels = batch
-            wrong = predict(config, params, images).argmax(-1) != labels
-            return {
-                "test_loss": loss_fn(params, batch),
-                "test_error_percent": 100 * wrong.mean(),
-            }
-
-        return accumulators.mean_over_chunks(scores, data["test"], chunk_size=500)
-
-    return Task(
-        name="mnist",
-        data=mnist.splits(),
-        init=init,
-        sample=sample_rows,
-        loss_fn=loss_fn,
-        optimizer=optimizer,
-        evaluate=evaluate,
-        score="test_error_percent",
-    )
+MODELS = {"convnet": ConvNet(), "resnet": ResNet()}
+PLOTTED = "loss", "test_error_percent"
 
 
-def main(argv: Sequence[str]) -> _experiment.Results:
-    options = _cli.parse(argv, __doc__, _mnist_flags.define(), get_config(), steps=600)
-    task = make_task(options.config, _mnist_flags.load(options.flags))
-    return _experiment.run(task, options)
+def cross_entropy(model: Any, params: Any, batch: Any) -> Array:
+    images, labels = batch
+    logits = model.apply({"params": params}, images)
+    # K-FAC: the loss comes from kfac_lite.losses instead of optax.
+    return losses.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+@jax.jit(static_argnames="model")
+def evaluate(model: Any, params: Any, test: Any) -> dict[str, Array]:
+    def scores(batch: Any) -> dict[str, Array]:
+        wrong = model.apply({"params": params}, batch[0]).argmax(-1) != batch[1]
+        loss = cross_entropy(model, params, batch)
+        return {"test_loss": loss, "test_error_percent": 100 * wrong.mean()}
+
+    return accumulators.mean_over_chunks(scores, test, chunk_size=500)
+
+
+def train(run: runs.Run) -> None:
+    config, data, model = run.config, run.data, MODELS[run.config.model]
+    init_key, batch_key = jax.random.split(jax.random.key(config.seed))
+    loss_fn = functools.partial(cross_entropy, model)
+
+    def sample(split: Any, number: Any) -> Any:
+        key = jax.random.fold_in(batch_key, number)
+        rows = jax.random.randint(key, (config.batch_size,), 0, len(split[1]))
+        return jax.tree.map(lambda x: x[rows], split)
+
+    peak = config.learning_rate[run.optimizer]
+    rate = baselines.warmup_cosine(peak, run.length, floor=0.01)
+    if run.optimizer == "kfac":
+        # K-FAC: it takes the loss, and a batch to trace it with.
+        tx = kfac_lite.kfac(rate, loss_fn, jax.eval_shape(sample, data["train"], 0))
+    else:
+        tx = getattr(baselines, run.optimizer)(rate)
+
+    def init() -> runs.State:
+        params = model.init(init_key, jnp.zeros((1, 28, 28)))["params"]
+        return runs.State(jnp.int32(0), params, tx.init(params))
+
+    def train_step(state: runs.State, split: Any) -> tuple[runs.State, runs.Trace]:
+        number, params, opt_state, _ = state
+        batch = run.split(sample(split, number))
+        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
+        # K-FAC: it needs `batch=`, which Adam and SGD ignore.
+        updates, opt_state = tx.update(grads, opt_state, params, batch=batch)
+        params = optax.apply_updates(params, updates)
+        trace = runs.Trace({"loss": loss}, grads, updates)
+        return runs.State(number + 1, params, opt_state), trace
+
+    state = run.start(init)
+    step = run.compile(train_step, state, data["train"])
+    for _ in run.steps():
+        state, trace = step(state, data["train"])
+        run.add(trace)
+        if run.is_due:
+            run.log(state, evaluate(model, state.params, data["test"]))
+
+
+def define_flags() -> None:
+    rates = {"kfac": 1e-2, "adam": 5e-3, "sgd": 5e-2}
+    config = cli.config(model="convnet", batch_size=128, learning_rate=rates)
+    cli.define_flags(config, steps=600)
+    mnist_data.define_flags()
+
+
+def main() -> dict[str, runs.Run]:
+    cli.start(model=MODELS)
+    return runs.compare("mnist", train, mnist_data.from_flags(), PLOTTED)
 
 
 if __name__ == "__main__":
-    with _cli.plain_errors():
-        main(sys.argv)
+    cli.run(define_flags, main)

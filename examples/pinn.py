@@ -8,7 +8,6 @@ interval until t = 1. Both have known solutions, which give the error.
 """
 
 import itertools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,11 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from absl import flags
 from jax import Array
 
 import kfac_lite
-from examples import _cli, _compare
+from examples import cli, runs
 from kfac_lite import baselines, losses
 
 Field = Callable[[Array], Array]
@@ -72,20 +70,17 @@ def network(params: Any, x: Array) -> Array:
 
 
 class Problem:
-    """An equation, with a network to start from and the points to fit it at."""
+    """An equation, and the points to fit it at."""
 
     def __init__(self, config: Any) -> None:
         self.equation, self.weight = EQUATIONS[config.equation], config.boundary_weight
-        self.params = first_params(config.widths, config.seed)
         rng = np.random.default_rng([config.seed, 1])
         boundary = rng.random((config.boundary_points, 2))
         for i, point in enumerate(boundary):
             axis, value = self.equation.sides[i % len(self.equation.sides)]
             point[axis] = value
-        self.batch = (
-            jnp.array(rng.random((config.interior_points, 2))),
-            jnp.array(boundary),
-        )
+        inside = rng.random((config.interior_points, 2))
+        self.batch = jnp.array(inside), jnp.array(boundary)
         self._test_points = jnp.array(rng.random((9000, 2)))
         self.errors = jax.jit(self._errors)
 
@@ -97,67 +92,27 @@ class Problem:
         return inside, jax.vmap(lambda x: u(x) - self.equation.solution(x))(batch[1])
 
     def loss_fn(self, params: Any, batch: Any) -> Array:
-        inside, boundary = self.residuals(params, batch)
         # K-FAC: the loss comes from kfac_lite.losses instead of optax.
-        return (
-            losses.l2_loss(inside).mean()
-            + self.weight * losses.l2_loss(boundary).mean()
-        )
+        inside, boundary = map(losses.l2_loss, self.residuals(params, batch))
+        return inside.mean() + self.weight * boundary.mean()
 
     def _errors(self, params: Any) -> dict[str, Array]:
         exact = jax.vmap(self.equation.solution)(self._test_points)
         found = jax.vmap(network, (None, 0))(params, self._test_points)
         rms = jnp.sqrt(jnp.mean((found - exact) ** 2))
-        return {
-            "loss": self.loss_fn(params, self.batch),
-            "relative_error": rms / jnp.sqrt(jnp.mean(exact**2)),
-            "rms_error": rms,
-        }
+        return {"relative_error": rms / jnp.sqrt(jnp.mean(exact**2)), "rms_error": rms}
 
+    def step(self, tx: Any, params: Any, state: Any) -> tuple[Any, Any, Array]:
+        """Returns the new parameters and state, and the loss before the step."""
 
-def make_step(name: str, tx: Any, problem: Problem) -> Callable[[Any, Any], Any]:
-    def step(carry: Any, batch: Any) -> Any:
-        params, state = carry
+        def loss_of(params: Any) -> Array:
+            return self.loss_fn(params, self.batch)
 
-        def loss(params: Any) -> Array:
-            return problem.loss_fn(params, batch)
-
-        value, grads = jax.value_and_grad(loss)(params)
+        loss, grads = jax.value_and_grad(loss_of)(params)
         # K-FAC: it needs `batch=`. The other keywords are for L-BFGS's line search.
-        extra = {"value": value, "grad": grads, "value_fn": loss}
-        extra = extra if name == "lbfgs" else {"batch": batch}
-        updates, state = tx.update(grads, state, params, **extra)
-        return optax.apply_updates(params, updates), state
-
-    return step
-
-
-def solve(
-    name: str, tx: Any, problem: Problem, steps: int, every: int
-) -> _compare.History:
-    step = jax.jit(make_step(name, tx, problem))
-
-    def evaluate(carry: Any) -> dict[str, Array]:
-        return problem.errors(carry[0])
-
-    # L-BFGS starts with weakly typed numbers, which would compile the step twice.
-    start = jax.tree.map(
-        lambda x: x.astype(x.dtype), (problem.params, tx.init(problem.params))
-    )
-    return _compare.train(name, step, start, evaluate, steps, every, [problem.batch])[1]
-
-
-def get_config() -> Any:
-    return _cli.config(
-        equation="poisson",
-        widths=(32, 32),
-        interior_points=400,
-        boundary_points=128,
-        boundary_weight=100.0,
-        cg_iterations=1,
-        learning_rate={"adam": 1e-2},
-        eval_every=100,
-    )
+        search = {"value": loss, "grad": grads, "value_fn": loss_of}
+        updates, state = tx.update(grads, state, params, batch=self.batch, **search)
+        return optax.apply_updates(params, updates), state, loss
 
 
 def make_optimizer(name: str, problem: Problem, config: Any, steps: int) -> Any:
@@ -172,24 +127,50 @@ def make_optimizer(name: str, problem: Problem, config: Any, steps: int) -> Any:
     return baselines.adam(baselines.warmup_cosine(config.learning_rate.adam, steps))
 
 
-def main(argv: Sequence[str]) -> dict[str, _compare.History]:
-    names = ("kfac", "adam", "lbfgs")
-    options = _cli.parse(
-        argv, __doc__, flags.FlagValues(), get_config(), 3000, names, resumable=False
+def train(run: runs.Run) -> None:
+    problem = Problem(run.config)
+    tx = make_optimizer(run.optimizer, problem, run.config, run.length)
+
+    def init() -> runs.State:
+        params = first_params(run.config.widths, run.config.seed)
+        return runs.State(None, params, tx.init(params))
+
+    def train_step(state: runs.State) -> tuple[runs.State, runs.Trace]:
+        params, opt_state, loss = problem.step(tx, state.params, state.opt_state)
+        return runs.State(None, params, opt_state), runs.Trace({"loss": loss})
+
+    state = run.start(init)
+    step = run.compile(train_step, state)
+    for _ in run.steps():
+        state, trace = step(state)
+        run.add(trace)
+        if run.is_due:
+            run.log(state, problem.errors(state.params))
+
+
+def get_config() -> Any:
+    return cli.config(
+        equation="poisson",
+        widths=(32, 32),
+        interior_points=400,
+        boundary_points=128,
+        boundary_weight=100.0,
+        cg_iterations=1,
+        learning_rate={"adam": 1e-2},
+        eval_every=100,
     )
-    config, folder = options.config, _compare.make_folder(options.workdir)
-    _cli.check_choice("--config.equation", config.equation, list(EQUATIONS))
-    histories = {}
+
+
+def define_flags() -> None:
+    cli.define_flags(get_config(), 3000, ("kfac", "adam", "lbfgs"), many_devices=False)
+
+
+def main() -> dict[str, runs.Run]:
+    cli.start(equation=EQUATIONS)
+    plotted = "loss", "relative_error"
     with jax.enable_x64():
-        problem = Problem(config)
-        print(f"Model: {optax.tree.size(problem.params):,} parameters")
-        for name in options.optimizers:
-            tx = make_optimizer(name, problem, config, options.steps)
-            histories[name] = solve(name, tx, problem, options.steps, config.eval_every)
-    _compare.report("pinn", histories, "relative_error", folder)
-    return histories
+        return runs.compare("pinn", train, None, plotted, resumable=False)
 
 
 if __name__ == "__main__":
-    with _cli.plain_errors():
-        main(sys.argv)
+    cli.run(define_flags, main)

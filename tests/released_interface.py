@@ -1,18 +1,13 @@
-"""Lists the names, arguments and flags that programs can rely on.
+"""Lists the names and arguments that programs can rely on.
 
 Run as a script under a release, this writes what later releases must still offer:
 
     PYTHONPATH=. python tests/released_interface.py > tests/released_interface.json
 """
 
-import contextlib
 import dataclasses
-import importlib
 import inspect
-import io
 import json
-import re
-from pathlib import Path
 
 import jax.numpy as jnp
 
@@ -65,22 +60,5 @@ def results():
     yield from members("describe()", type(described))
 
 
-def flags(command):
-    text = io.StringIO()
-    with contextlib.redirect_stdout(text), contextlib.suppress(SystemExit):
-        importlib.import_module(command).main([command, "--help"])
-    return sorted(set(re.findall(r"^ +--(?:\[no\])?([\w.]+)", text.getvalue(), re.M)))
-
-
 if __name__ == "__main__":
-    root = Path(__file__).parents[1]
-    commands = [
-        f"{folder}.{path.stem}"
-        for folder in ("examples", "benchmarks")
-        for path in sorted((root / folder).glob("[a-z]*.py"))
-    ]
-    record = {
-        "names": {name: " ".join(x) for name, x in [*names(), *results()]},
-        "flags": {command: " ".join(flags(command)) for command in commands},
-    }
-    print(json.dumps(record, indent=1))
+    print(json.dumps({k: " ".join(x) for k, x in [*names(), *results()]}, indent=1))

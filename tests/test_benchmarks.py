@@ -2,17 +2,21 @@
 
 import json
 import math
+import re
+import shlex
 import shutil
 
+import commands
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import scipy.linalg
+from absl import flags
 from toys import assert_close, normal
 
 from benchmarks import (
+    _cli,
     _leads,
     _optimizers,
     _records,
@@ -33,8 +37,7 @@ from benchmarks import (
 from benchmarks.jobs.job import Paths
 from benchmarks.peers import gauss_newton, normuon, soap, spring
 from benchmarks.sciences.problem import Entrant, Problem, Program
-from examples._errors import UserError
-from kfac_lite._optimizer import schedule
+from examples.errors import UserError
 
 JOB = """
 import jax, jax.numpy as jnp, numpy as np
@@ -59,6 +62,10 @@ def load(size, paths):
         rate=0.1,
     )
 """
+
+
+def count(shapes):
+    return sum(x.size for x in jax.tree.leaves(shapes))
 
 
 def search(score, targets=(), knobs=None, **start):
@@ -187,9 +194,10 @@ def test_a_lead_is_in_seconds_and_a_loss_shows_as_one():
 
 def command(module, folder, *extra):
     flags = [f"--races={folder / 'toy.py'}", "--size=small"]
-    flags += [f"--settings={folder / 'settings.json'}"] * (module is not compilation)
+    if module in (tune, race, ablation):
+        flags += [f"--settings={folder / 'settings.json'}"]
     flags += [f"--output={folder}"] * (module is not tune)
-    module.main([module.__name__, *flags, *extra])
+    commands.run(module, *flags, *extra)
 
 
 @pytest.fixture(scope="module")
@@ -217,9 +225,41 @@ def test_a_users_job_is_tuned_raced_on_new_seeds_and_reported(finished):
     assert [run["seed"] for run in rows["kfac"]["runs"]] == [1, 2]
     assert len(rows["sgd"]["tuning"]) >= 3  # The race had to tune it first.
     text = (finished / "results.md").read_text(encoding="utf-8")
-    assert f"| `toy` | {_leads.over(record, 'kfac', ['adam'])} |" in text
+    assert f"| toy | {_leads.over(record, 'kfac', ['adam'])} |" in text
     assert "With no tuning" in text and r"error \| \<b\>" in text
     assert (finished / "races.png").stat().st_size > 1000
+
+
+def test_the_recorded_command_runs_again(folder, finished):
+    before = _records.read(folder / "toy.json")
+    line = before["command"].replace(str(finished), str(folder))
+    assert shlex.split(line)[:3] == ["python", "-m", "benchmarks.race"]
+    (folder / "toy.json").unlink()
+    commands.run(race, *shlex.split(line)[3:])
+    first, again = (
+        [run["score"] for run in record["optimizers"]["kfac"]["runs"]]
+        for record in (before, _records.read(folder / "toy.json"))
+    )
+    assert first == again
+
+
+def test_report_gives_leads_from_the_tuning_runs_and_marks_them(tmp_path):
+    def runs(step_seconds, scores, **knobs):
+        values = {"learning_rate": 0.1, **knobs}
+        made = [
+            {"steps": n, "values": values, "score": x, "seconds": n * step_seconds}
+            for n, x in scores.items()
+        ]
+        return {"runs": made}
+
+    ours, adam = runs(0.02, {100: 2}), runs(0.015, {100: 3, 400: 1}, b2=0.9)
+    section = {"source": "points", "machines": [_records.machine()]}
+    section["optimizers"] = {"kfac": ours, "adam": adam}
+    _records.write(path := tmp_path / "small.json", {"toy": section})
+    commands.run(report, f"--settings={path}", f"--output={tmp_path / 'new'}")
+    text = (tmp_path / "new/results.md").read_text(encoding="utf-8")
+    # AdamW needs 200 steps, which take it 3 seconds against our 2.
+    assert "| toy (tuning seed) | 1.50 |" in text and "2.00 in steps" in text
 
 
 def test_tuning_goes_on_where_it_stopped(finished, folder):
@@ -276,15 +316,15 @@ def test_the_summary_keeps_a_race_that_only_the_swap_ran(folder):
     rows = record["optimizers"]
     record["optimizers"] = {"kfac_swap": rows["kfac"], "normuon": rows["adam"]}
     _records.write(folder / "other.json", record)
-    report.main(["report", f"--output={folder}"])
+    commands.run(report, f"--output={folder}")
     lead = _leads.over(record, "kfac_swap", ["normuon"])
-    assert f"| `other` |  | {lead} |" in (folder / "results.md").read_text("utf-8")
+    assert f"| other |  | {lead} |" in (folder / "results.md").read_text("utf-8")
 
 
 def test_report_names_a_file_that_it_cannot_use(folder):
     (folder / "vae.json").write_text('{"race": "vae"}')
     with pytest.raises(UserError, match=r"vae\.json is not a result"):
-        report.main(["report", f"--output={folder}"])
+        commands.run(report, f"--output={folder}")
 
 
 def test_the_ablation_runs_only_the_variants_that_change_the_program(
@@ -318,16 +358,16 @@ def test_breakdown_recovers_the_parts_from_differences(folder, monkeypatch):
         timed(self, steps, skip, repeats, learning_rate=learning_rate, **periods)
         if not periods:
             return {"sgd": 1.0, "adam": 1.25}[self.optimizer]
-        clock = skip + jnp.arange(steps * repeats, dtype=jnp.uint32)
-        due = np.reshape(schedule.due(clock, *periods.values()), (2, repeats, steps))
+        clock = skip + np.arange(steps * repeats).reshape(repeats, steps)
+        due = [clock % period == 0 for period in periods.values()]
         return float(np.median(1.5 + (2 * due[0] + 8 * due[1]).mean(1)))
 
     monkeypatch.setattr(_runner.Runner, "step_seconds", modelled)
     command(breakdown, folder, "--step_rules=rms")
     (row,) = _records.read(folder / "breakdown.json")["rows"]
-    parts = ("gradient", "adam", "preconditioning", "statistics", "inverses")
-    assert [row[f"{part}_seconds"] for part in parts] == [1, 1.25, 0.5, 2, 8]
-    assert row["step_seconds"] == pytest.approx(
+    parts = ("gradient", "Adam's step", "preconditioning", "statistics", "inverses")
+    assert [row[part] / 1000 for part in parts] == [1, 1.25, 0.5, 2, 8]
+    assert row["mean step"] / 1000 == pytest.approx(
         1.5 + 2 / row["statistics_period"] + 8 / row["inverse_period"]
     )
 
@@ -335,28 +375,28 @@ def test_breakdown_recovers_the_parts_from_differences(folder, monkeypatch):
 def test_compilation_adds_one_optimizer_a_command(folder):
     command(compilation, folder, "--optimizers=adam")
     command(compilation, folder, "--optimizers=sgd")
-    adam, sgd = _records.read(folder / "compilation.json")["races"]["toy"].values()
-    assert 0 < sgd["tracing_seconds"] < sgd["seconds"]
+    adam, sgd = _records.read(folder / "compilation.json")["rows"]
+    assert 0 < sgd["of which tracing"] < sgd["seconds"]
     text = (folder / "results.md").read_text(encoding="utf-8")
-    assert f"| {sgd['seconds'] / adam['seconds']:.2f} |" in text
+    assert f"| {sgd['seconds'] / adam['seconds']:.3g} |" in text
     with pytest.raises(UserError, match="once for each"):
         command(compilation, folder, "--optimizers=adam,sgd")
 
 
 def test_growth_reports_each_model_beside_adam(folder, monkeypatch):
-    shapes = {name: growth.shapes("small")[name] for name in ("base", "10x batch")}
+    shapes = {name: growth.models("small")[name] for name in ("base", "10x batch")}
     toy = jobs.load(str(folder / "toy.py"), "small", Paths())
-    monkeypatch.setattr(growth, "shapes", lambda size: shapes)
-    monkeypatch.setattr(growth, "make_job", lambda **shape: toy)
+    monkeypatch.setattr(growth, "models", lambda size: shapes)
+    monkeypatch.setattr(growth, "make_job", lambda *model: toy)
     monkeypatch.setattr(_runner.Runner, "step_seconds", lambda *args, **kwargs: 1e-3)
-    growth.main(["growth", f"--output={folder}", "--optimizers=sgd"])
+    commands.run(growth, f"--output={folder}", "--optimizers=sgd")
     text = (folder / "results.md").read_text(encoding="utf-8")
-    assert "| 10x batch | 6 | 80 × 32 | `sgd` | 1 (1.00× Adam, 1.00× base) |" in text
+    assert re.search(r"\| 10x batch \| 6 \| 64 × 3 \| sgd \| 1 \|.* 1 \| 1 \|", text)
 
 
 def test_the_largest_model_is_gpt2_small():
-    shapes = growth.make_job(**growth.shapes("full")["50,257 words"]).param_shapes
-    assert optax.tree.size(shapes) == 124_439_808
+    shapes = growth.make_job(*growth.models("full")["50,257 words"]).param_shapes
+    assert count(shapes) == 124_439_808
 
 
 def test_the_schedule_warms_up_and_falls_to_zero():
@@ -366,7 +406,8 @@ def test_the_schedule_warms_up_and_falls_to_zero():
 
 @pytest.mark.parametrize("size", jobs.SIZES)
 def test_committed_settings_name_real_jobs_and_optimizers(size):
-    for name, section in _settings.read(_settings.committed(size)).items():
+    committed = commands.run(race, f"--size={size}", main=_cli.settings_path)
+    for name, section in _settings.read(committed).items():
         assert name in jobs.NAMES
         assert set(section["optimizers"]) <= set(_optimizers.CONTESTANTS)
 
@@ -377,13 +418,15 @@ def test_a_small_job_has_bundled_data_and_a_full_one_asks_for_more(name):
     for optimizer in ("muon", "soap_orthogonal"):
         runner = _runner.Runner(job, optimizer)
         carry = jax.eval_shape(runner._start, job.param_shapes, runner._arguments(1))
-        assert optax.tree.size(carry) > 2 * optax.tree.size(job.param_shapes)
+        assert count(carry) > 2 * count(job.param_shapes)
     assert job.score.eval_shape(job.param_shapes, job.data).shape == ()
     found = jax.tree_util.keystr
     paths = "".join(
         found(path) for path, _ in jax.tree.leaves_with_path(job.param_shapes)
     )
     assert not job.edges or any(f"'{edge}'" in paths for edge in job.edges)
+    if name in ("field", "operator", *jobs.CHECK):
+        return  # These make their own data, which takes long at the full size.
     if name in ("gru", "ngram", "regression"):
         assert jobs.load(name, "full", Paths()).source == job.source
         return
@@ -391,9 +434,13 @@ def test_a_small_job_has_bundled_data_and_a_full_one_asks_for_more(name):
         jobs.load(name, "full", Paths())
 
 
+def as_matrices(tree):
+    return jax.tree.map(lambda x: x.reshape(1, -1, x.shape[-1]), tree)
+
+
 def test_normuon_gives_each_output_of_an_orthogonal_step_the_same_size():
     grads = {"a": normal(2, 3, 9), "b": normal(6, 9, seed=1)}
-    tx = normuon.scale_by_normuon(0.9)
+    tx = normuon.scale_by_normuon(as_matrices, 0.9)
     for name, step in tx.update(grads, tx.init(grads))[0].items():
         polar = scipy.linalg.polar(grads[name].reshape(6, 9))[0]
         want = 0.2 * polar / np.sqrt(np.mean(polar**2, 0))
@@ -403,7 +450,7 @@ def test_normuon_gives_each_output_of_an_orthogonal_step_the_same_size():
 
 def test_soap_is_adam_in_the_eigenbasis():
     grads = [normal(4, 4, seed=i) for i in range(3)]
-    tx = soap.scale_by_soap(0.0, 100, orthogonal=False)
+    tx = soap.scale_by_soap(as_matrices, 0.0, 100, orthogonal=False)
     state = tx.init(grads[0])
     for g in grads:
         step, state = tx.update(g, state)
@@ -428,13 +475,13 @@ def test_prepare_pads_molecules_and_names_a_bad_line(tmp_path):
     ]
     file = tmp_path / "qm9_part1.csv"
     file.write_text("\n".join(lines))
-    argv = ["prepare", f"--league_data={tmp_path}", f"--qm9={tmp_path}"]
-    prepare.main(argv)
+    argv = [f"--league_data={tmp_path}", f"--qm9={tmp_path}"]
+    commands.run(prepare, *argv)
     found = np.load(tmp_path / "qm9.npz")
     assert found["elements"][0, :3].tolist() == [8, 1, 0] and found["gaps"] == 0.25
     file.write_text("\n".join([*lines, "C,nowhere,1"]))
     with pytest.raises(UserError, match="Line 3"):
-        prepare.main(argv)
+        commands.run(prepare, *argv)
 
 
 @pytest.mark.parametrize(
@@ -442,14 +489,14 @@ def test_prepare_pads_molecules_and_names_a_bad_line(tmp_path):
     [
         (tune, "--races=mnist", "--races cannot be 'mnist'. Use lm"),
         (tune, "--size=huge", "--size cannot be 'huge'"),
-        (tune, "--optimizers=lion", "no optimizer 'lion'. Choose from"),
-        (tune, "--budget=0", "--budget must be positive"),
-        (race, "--seeds=0", "--seeds must be positive"),
+        (tune, "--optimizers=lion", "--optimizers cannot be 'lion'. Use kfac"),
+        (tune, "--budget=0", "--budget=0.0: It must be positive"),
+        (race, "--seeds=0", "--seeds=0: It must be positive"),
         (race, "--laps=2", "Unknown command line flag 'laps'"),
         (race, "gpt", "Unexpected argument 'gpt'"),
         (race, "--settings=absent.json", "Cannot read absent.json"),
         (race, f"--races={_records.__file__}", "must define `load"),
-        (breakdown, "--optimizers=adam", "only kfac, kfac_best"),
+        (breakdown, "--optimizers=adam", "cannot be 'adam'. Use kfac, kfac_unmarked"),
         (breakdown, "--step_rules=rsm", "--step_rules: .*rms.*rsm"),
     ],
 )
@@ -465,11 +512,9 @@ def test_a_bad_guess_is_named(folder):
         command(tune, folder)
 
 
-@pytest.mark.parametrize("flag", ["--helpfull", "--helpshort", "-?"])
-def test_absls_help_flags_list_the_flags(flag, capsys):
-    with pytest.raises(SystemExit):
-        race.main(["race", flag])
-    assert "--league_data" in capsys.readouterr().out
+def test_absls_help_lists_a_commands_own_flags():
+    listed = commands.run(race, main=lambda: flags.FLAGS.module_help(race))
+    assert "--league_data" in listed and "--restart" not in listed
 
 
 @pytest.mark.usefixtures("float64")
@@ -493,16 +538,16 @@ def test_gauss_newton_takes_the_damped_step_unless_it_goes_uphill(shape):
 
 
 def test_a_scientific_race_brackets_its_target(tmp_path, monkeypatch):
-    program = Program(lambda seed, values: 0, lambda count: count + 1)
+    program = Program(lambda seed, values: 0, lambda n: n + 1)
     entrants = {"counter": Entrant(None, 10, {})}
     problem = Problem("error", 1 / 20, entrants, lambda _: program, lambda n: 1 / n)
     monkeypatch.setitem(science.PROBLEMS, "toy", (lambda size: problem, False))
-    science.main(["science", "--problems=toy", f"--output={tmp_path}"])
+    commands.run(science, "--problems=toy", f"--output={tmp_path}")
     text = (tmp_path / "results.md").read_text(encoding="utf-8")
-    assert "| 10: 0.1*, 14: 0.071429, 28: 0.035714 |" in text
+    assert "| 10: (0.1), 14: 0.071429, 28: 0.035714 |" in text
     with pytest.raises(UserError, match="counter"):
-        science.main(
-            ["science", "--problems=toy", "--optimizers=adam", f"--output={tmp_path}"]
+        commands.run(
+            science, "--problems=toy", "--optimizers=adam", f"--output={tmp_path}"
         )
 
 

@@ -1,4 +1,4 @@
-"""The jobs, one a file. Each has a function `load(size, paths) -> Job`.
+"""The jobs. A job's file has a function `load(size, paths) -> Job`.
 
 To race on a job of your own, copy `vae.py`, and give its path to `--races`.
 """
@@ -8,7 +8,7 @@ import runpy
 from pathlib import Path
 
 from benchmarks.jobs.job import Job, Paths
-from examples._errors import UserError
+from examples.errors import UserError
 
 # The defaults are chosen on these.
 TUNING = (
@@ -16,10 +16,7 @@ TUNING = (
     *("autoencoder", "finetune", "graph", "recommender", "field", "operator"),
 )
 # These are raced only once the defaults are chosen.
-CHECK: tuple[str, ...] = ()
-# Small float32 races on MNIST and Shakespeare, which the commands run by default.
-CLASSIC = ("autoencoder", "resnet", "gpt")
-# Small models of other kinds, at batches of 8 to 64. Only their data has two sizes.
+CHECK = ("forces", "translation", "speech")
 SMALL_BATCH = ("mlp", "convnet", "mixer", "gru", "ngram", "regression")
 # These measure what an optimizer costs, and are in no race by default.
 COSTS = ("lm-1b", "widths")
@@ -29,18 +26,19 @@ GROUPS = {
     "check": CHECK,
     "small-batch": SMALL_BATCH,
 }
-NAMES = tuple(dict.fromkeys(TUNING + CHECK + CLASSIC + SMALL_BATCH + COSTS))
+NAMES = TUNING + CHECK + SMALL_BATCH + COSTS
 SIZES = ("full", "small")
-
-
-def name_of(race: str) -> str:
-    return Path(race).stem
+# These jobs share a file, in which each has a function of its own name.
+_FILES = dict.fromkeys(SMALL_BATCH, "small_batch")
+_FILES |= dict.fromkeys(("lm-batch", "lm-long", "lm-1b"), "lm")
 
 
 def load(race: str, size: str, paths: Paths) -> Job:
     """Builds a job from its name, or from the path of its file."""
     if race in NAMES:
-        function = importlib.import_module(f"{__name__}.{race.replace('-', '_')}").load
+        name = race.replace("-", "_")
+        module = importlib.import_module(f"{__name__}.{_FILES.get(race, name)}")
+        function = getattr(module, name if race in _FILES else "load")
     else:
         function = runpy.run_path(race).get("load")
     job = function(size, paths) if callable(function) else None
@@ -49,5 +47,5 @@ def load(race: str, size: str, paths: Paths) -> Job:
             f"{race} must define `load(size, paths)`, which returns a `Job`. "
             "benchmarks/jobs/vae.py is a short example."
         )
-    job.name = name_of(race)
+    job.name = Path(race).stem
     return job

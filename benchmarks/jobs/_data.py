@@ -1,7 +1,7 @@
 """Finds the jobs' data. A small job takes the bundled data unless it is given other."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,22 @@ import numpy as np
 from jax import Array
 
 from benchmarks.jobs.job import Paths
-from examples import _mnist_data, _text_data
-from examples._errors import UserError
+from examples import mnist_data, text_data
+from examples.errors import UserError
+
+
+class Text(NamedTuple):
+    train: np.ndarray
+    validation: np.ndarray
+    vocabulary: int
+    source: str
+
+    def check_length(self, context: int) -> None:
+        if len(self.validation) <= context:
+            raise UserError(
+                f"The text is too short: {len(self.validation)} tokens are held out, "
+                f"and one example takes {context + 1}. Give a longer one."
+            )
 
 
 def league_file(size: str, paths: Paths, name: str) -> Path | None:
@@ -27,14 +41,20 @@ def league_file(size: str, paths: Paths, name: str) -> Path | None:
     return path
 
 
-def corpus(size: str, paths: Paths) -> tuple[np.ndarray, np.ndarray, int]:
-    """Returns the tokens to train on, those held out, and the vocabulary's size."""
+def corpus(size: str, paths: Paths) -> Text:
     if file := league_file(size, paths, "corpus.npz"):
         with np.load(file) as arrays:
-            train, validation = arrays["train"], arrays["validation"]
-    else:
-        train, validation, _ = _text_data.load(None)
-    return train, validation, int(max(train.max(), validation.max())) + 1
+            return _text(arrays["train"], arrays["validation"], "tokens")
+    return _text(*text_data.load(None)[:2], "tokens")
+
+
+def characters(path: str | None) -> Text:
+    return _text(*text_data.load(path)[:2], "characters")
+
+
+def _text(train: np.ndarray, validation: np.ndarray, unit: str) -> Text:
+    source = f"{len(train) + len(validation):,} {unit}"
+    return Text(train, validation, int(max(train.max(), validation.max())) + 1, source)
 
 
 def mnist(size: str, paths: Paths) -> tuple[Any, str]:
@@ -45,8 +65,29 @@ def mnist(size: str, paths: Paths) -> tuple[Any, str]:
 def fashion(size: str, paths: Paths) -> tuple[Any, str]:
     """The same for Fashion-MNIST."""
     folder = league_file(size, paths, "fashion-mnist")
-    name = "" if folder is None else "Fashion-MNIST's "
-    return _splits(size, None if folder is None else str(folder), "--league_data", name)
+    return _splits(size, folder, "--league_data", "Fashion-MNIST's " if folder else "")
+
+
+def _splits(size: str, folder: Any, flag: str, name: str) -> tuple[Any, str]:
+    splits = mnist_data.load(folder)
+    source = name + mnist_data.describe(splits)
+    if size == "full" and [len(x) for x, _ in splits.values()] != [60_000, 10_000]:
+        raise UserError(
+            f"The full job needs all 70,000 images, but "
+            f"{folder or 'the bundled subset'} has {source}. Point {flag} at the full "
+            "data, or pass --size=small."
+        )
+    return splits, source
+
+
+def windows(tokens: Array, starts: Array, context: int) -> tuple[Array, Array]:
+    """Returns the `context` tokens from each start, and the token after each."""
+    found = tokens[starts[:, None] + jnp.arange(context + 1)].astype(jnp.int32)
+    return found[:, :-1], found[:, 1:]
+
+
+def standardised(images: Array) -> Array:
+    return (pixels(images)[..., None] - 0.29) / 0.35
 
 
 def pixels(images: Array) -> Array:
@@ -59,8 +100,13 @@ def draw(split: Any, key: Array, batch: int) -> Any:
     return take(split, rows)
 
 
-def take(split: Any, rows: Array) -> Any:
+def take(split: Any, rows: Any) -> Any:
     return jax.tree.map(lambda x: x[rows], split)
+
+
+def hold_out(arrays: Any, count: int) -> dict[str, Any]:
+    """Splits the first `count` rows off for testing."""
+    return {"train": take(arrays, np.s_[count:]), "test": take(arrays, np.s_[:count])}
 
 
 def augment(images: Array, key: Array) -> Array:
@@ -68,21 +114,6 @@ def augment(images: Array, key: Array) -> Array:
     shift_key, flip_key = jax.random.split(key)
     corners = jax.random.randint(shift_key, (len(images), 2), 0, 5)
     padded = jnp.pad(images, [(0, 0), (2, 2), (2, 2)])
-    crops = jax.vmap(lambda x, at: jax.lax.dynamic_slice(x, at, (28, 28)))(
-        padded, corners
-    )
+    crops = jax.vmap(jax.lax.dynamic_slice, (0, 0, None))(padded, corners, (28, 28))
     flips = jax.random.bernoulli(flip_key, shape=(len(images), 1, 1))
     return jnp.where(flips, crops[:, :, ::-1], crops)
-
-
-def _splits(size: str, folder: str | None, flag: str, name: str) -> tuple[Any, str]:
-    images = _mnist_data.load(folder)
-    counts = len(images.train_images), len(images.test_images)
-    source = f"{name}{counts[0]:,} training and {counts[1]:,} test images"
-    if size == "full" and counts != (60_000, 10_000):
-        raise UserError(
-            f"The full job needs all 70,000 images, but "
-            f"{folder or 'the bundled subset'} has {source}. Point {flag} at the full "
-            "data, or pass --size=small."
-        )
-    return images.splits(), source

@@ -8,17 +8,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
-from benchmarks.jobs import _data
+from benchmarks.jobs import _data, _recipes
 from benchmarks.jobs.job import (
     Job,
     Paths,
-    apply,
     half_precision,
-    initialiser,
-    mean_in_chunks,
 )
 
 
@@ -65,31 +61,14 @@ def load(size: str, paths: Paths) -> Job:
         time = jax.random.uniform(time_key, (len(clean),))
         return noise + time[:, None, None, None] * (clean - noise), time, clean - noise
 
-    def sample(data: Any, key: Array, step: Array) -> Any:
-        rows_key, noise_key = jax.random.split(key)
-        return noised(_data.draw(data["train"][0], rows_key, batch), noise_key)
+    def errors(losses: Any, predicted: Array, velocity: Array) -> Array:
+        return losses.squared_error(predicted, velocity).mean((1, 2, 3))
 
-    def errors(losses: Any, params: Any, batch: Any) -> Array:
-        x, time, velocity = batch
-        return losses.squared_error(apply(model, params, x, time), velocity).mean(
-            (1, 2, 3)
-        )
-
-    def score(params: Any, data: Any) -> Array:
-        def each(rows: Array) -> Array:
-            batch = noised(data["test"][0][rows], jax.random.key(rows[0]))
-            return errors(optax.losses, params, batch)
-
-        return mean_in_chunks(each, len(data["test"][0]), batch)
-
-    return Job(
+    return _recipes.on_rows(
+        *(model, errors, {name: images for name, (images, _) in data.items()}, batch),
+        noised=noised,
         metric="test loss",
         source=source,
-        data=data,
-        init=initialiser(model, np.zeros((1, 28, 28, 1), "f"), np.zeros(1, "f")),
-        sample=sample,
-        loss=lambda *arguments: errors(*arguments).mean(),
-        score=score,
         steps=steps,
         rate=4e-3,
         weight_decay=0.01,

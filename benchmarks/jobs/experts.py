@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from benchmarks.jobs import _data, _language
+from benchmarks.jobs import _data, _recipes
 from benchmarks.jobs.job import Job, Paths, half_precision
 
 
@@ -62,13 +62,12 @@ class Switch(nn.Module):
 
 
 def load(size: str, paths: Paths) -> Job:
-    train, validation, vocabulary = _data.corpus(size, paths)
-    model, context, batch, steps = Switch(vocabulary, 4, 256, 8), 256, 64, 500
+    text = _data.corpus(size, paths)
+    model, context, batch, steps = Switch(text.vocabulary, 4, 256, 8), 256, 64, 500
     if size == "small":
-        model, context, batch, steps = Switch(vocabulary, 2, 48, 4), 32, 16, 300
-    return _language.job(
-        *(model, train, validation, context, batch),
-        source=f"{len(train) + len(validation):,} tokens",
+        model, context, batch, steps = Switch(text.vocabulary, 2, 48, 4), 32, 16, 300
+    return _recipes.language(
+        *(model, text, context, batch),
         steps=steps,
         rate=2e-3,
         weight_decay=0.1,

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks.jobs import _data
-from benchmarks.jobs.job import Job, Paths, apply, initialiser
+from benchmarks.jobs import _recipes
+from benchmarks.jobs.job import Job, Paths
 
 
 class Siren(nn.Module):
@@ -38,25 +38,16 @@ def load(size: str, paths: Paths) -> Job:
     model, side, batch, steps = Siren(5, 256, 60), 512, 65_536, 500
     if size == "small":
         model, side, batch, steps = Siren(4, 64, 30), 64, 1024, 300
-    photograph = image.imread(cbook.get_sample_data("grace_hopper.jpg"))[:512]
+    path = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
+    photograph = image.imread(path)[:512]
     colours = photograph.reshape(side, -1, side, 512 // side, 3).mean((1, 3)) / 128 - 1
     places = np.stack(np.meshgrid(*[np.linspace(-1, 1, side)] * 2), -1)
     data = jax.tree.map(lambda x: np.float32(x).reshape(side**2, -1), (places, colours))
-
-    def loss(losses: Any, params: Any, batch: Any) -> Array:
-        return losses.squared_error(apply(model, params, batch[0]), batch[1]).mean()
-
-    def score(params: Any, data: Any) -> Array:
-        return jnp.log10(jnp.mean((apply(model, params, data[0]) - data[1]) ** 2))
-
-    return Job(
+    return _recipes.on_rows(
+        *(model, _recipes.squared_error, {"train": data}, batch),
+        finish=jnp.log10,
         metric="decimal logarithm of the squared error",
         source=f"a photograph of {side} by {side} pixels",
-        data=data,
-        init=initialiser(model, np.zeros((1, 2), np.float32)),
-        sample=lambda data, key, step: _data.draw(data, key, batch),
-        loss=loss,
-        score=score,
         steps=steps,
         rate=2e-3,
         edges=("stem", "head"),

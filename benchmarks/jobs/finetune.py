@@ -9,12 +9,12 @@ from jax import Array
 
 from benchmarks.jobs import _data
 from benchmarks.jobs.job import FROZEN, Job, Paths, half_precision, mean_in_chunks
-from examples import _labelled_text, _minilm, _text_data
+from examples import labelled_text, minilm
 
 LENGTH, BATCH = 32, 16
 
 
-def _untrained(width: int = 64) -> tuple[_minilm.Weights, _minilm.Tokenize]:
+def untrained(width: int = 64) -> tuple[minilm.Weights, minilm.Tokenize]:
     """A random encoder of one layer that reads bytes, for lack of the download."""
     layer = "encoder.layer.0"
     kernels = {f"{layer}.attention.self.{x}": (1, 1) for x in ("query", "key", "value")}
@@ -38,19 +38,15 @@ def _untrained(width: int = 64) -> tuple[_minilm.Weights, _minilm.Tokenize]:
 
 def load(size: str, paths: Paths) -> Job:
     folder = _data.league_file(size, paths, "minilm")
-    weights, tokenize = _minilm.load(folder) if size == "full" else _untrained()
-    play = _text_data.read(paths.text or _text_data.BUNDLED, "--text")
-    lines = _labelled_text.speakers(play, 32 if size == "full" else 6)
+    weights, tokenize = minilm.load(folder) if size == "full" else untrained()
+    lines = labelled_text.speakers(paths.text, 32 if size == "full" else 6)
     columns = tokenize(lines.texts)[:, :LENGTH].astype(np.int32), lines.labels
     train, test = (tuple(x[rows] for x in columns) for rows in lines.split())
 
     def entropies(losses: Any, params: Any, batch: Any) -> Array:
-        logits = _minilm.classify(
-            params | batch[FROZEN], batch["rows"][0], half_precision()
-        )
-        return losses.softmax_cross_entropy_with_integer_labels(
-            logits, batch["rows"][1]
-        )
+        tokens, labels = batch["rows"]
+        logits = minilm.classify(params | batch[FROZEN], tokens, half_precision())
+        return losses.softmax_cross_entropy_with_integer_labels(logits, labels)
 
     def sample(data: Any, key: Array, step: Array) -> Any:
         return {"rows": _data.draw(data["train"], key, BATCH), FROZEN: data[FROZEN]}
@@ -66,7 +62,7 @@ def load(size: str, paths: Paths) -> Job:
         metric="test loss",
         source=f"{len(lines.texts):,} pairs of lines by {len(lines.classes)} speakers",
         data={"train": train, "test": test, FROZEN: {"encoder": weights}},
-        init=lambda key: _minilm.new_parts(weights, key, len(lines.classes), 8),
+        init=lambda key: minilm.new_parts(weights, key, len(lines.classes), 8),
         sample=sample,
         loss=lambda *arguments: entropies(*arguments).mean(),
         score=score,

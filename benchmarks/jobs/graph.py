@@ -1,21 +1,17 @@
 """Predicts the HOMO-LUMO gap of QM9's molecules, by passing messages between atoms."""
 
 import functools
-from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks.jobs import _data
+from benchmarks.jobs import _data, _recipes
 from benchmarks.jobs.job import (
     Job,
     Paths,
-    apply,
     half_precision,
-    initialiser,
-    mean_in_chunks,
 )
 
 
@@ -65,31 +61,13 @@ def load(size: str, paths: Paths) -> Job:
         arrays["positions"].astype(np.float32),
         ((gaps - gaps.mean()) / gaps.std()).astype(np.float32),
     )
-    test, train = np.split(
-        np.random.default_rng(0).permutation(len(gaps)), [len(gaps) // 12]
-    )
-
-    def loss(losses: Any, params: Any, batch: Any) -> Array:
-        return losses.squared_error(apply(model, params, *batch[:2]), batch[2]).mean()
-
-    def score(params: Any, data: Any) -> Array:
-        def errors(rows: Array) -> Array:
-            *molecules, gaps = _data.take(data["test"], rows)
-            return jnp.abs(apply(model, params, *molecules) - gaps)
-
-        return mean_in_chunks(errors, len(test), batch)
-
-    return Job(
+    order = np.random.default_rng(0).permutation(len(gaps))
+    data = _data.hold_out(_data.take(columns, order), len(gaps) // 12)
+    return _recipes.on_rows(
+        *(model, _recipes.squared_error, data, batch),
+        errors_of=lambda _, predicted, gaps: jnp.abs(predicted - gaps),
         metric="test error, in standard deviations",
         source=f"{len(gaps):,} {'molecules of QM9' if path else 'generated molecules'}",
-        data={
-            "train": tuple(x[train] for x in columns),
-            "test": tuple(x[test] for x in columns),
-        },
-        init=initialiser(model, *(x[:1] for x in columns[:2])),
-        sample=lambda data, key, step: _data.draw(data["train"], key, batch),
-        loss=loss,
-        score=score,
         steps=steps,
         rate=2e-3,
         weight_decay=0.01,

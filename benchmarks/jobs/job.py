@@ -108,7 +108,8 @@ def initialiser(model: nn.Module, *inputs: Any) -> Callable[[Array], Any]:
 
 
 def apply(model: nn.Module, params: Any, *inputs: Any) -> Any:
-    return model.apply({"params": params}, *inputs)
+    """Runs a Linen model, and drops any statistics that its batch norms gather."""
+    return model.apply({"params": params}, *inputs, mutable="batch_stats")[0]
 
 
 def half_precision() -> Any:

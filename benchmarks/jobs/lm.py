@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks.jobs import _data, _language
+from benchmarks.jobs import _data, _recipes
 from benchmarks.jobs.job import Job, Paths, half_precision
 
 
@@ -61,40 +61,46 @@ def _rotate(x: Array) -> Array:
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
 
 
-def variant(
+def load(
     size: str,
     paths: Paths,
-    *,
     batches: float = 1,
     length: float = 1,
     tied: bool = False,
     shape: tuple[int, int, int] = (6, 512, 8),
+    rate: float = 2e-3,
 ) -> Job:
-    """Returns the job with `batches` times the batch and `length` times the steps.
-
-    Args:
-        shape: The layers, the width and the heads, at the full size.
-    """
-    train, validation, vocabulary = _data.corpus(size, paths)
-    model, context, batch, steps = Llama(vocabulary, *shape, tied), 512, 64, 500
+    """Returns the job with `batches` times the batch and `length` times the steps."""
+    text = _data.corpus(size, paths)
+    context, batch, steps = 512, 64, 500
     if size == "small":
-        model, context, batch, steps = Llama(vocabulary, 2, 64, 2, tied), 32, 16, 300
+        shape, context, batch, steps = (2, 64, 2), 32, 16, 300
     batch = round(batch * batches)
-    count = max((len(train) - 1) // context, 1)
+    count = max((len(text.train) - 1) // context, 1)
     order = np.random.default_rng(0).permutation(count).astype(np.int32) * context
 
-    def starts(key: Array, step: Array) -> Array:
+    def starts(step: Array) -> Array:
         return jnp.asarray(order)[(step * batch + jnp.arange(batch)) % count]
 
-    return _language.job(
-        *(model, train, validation, context, batch, starts),
-        source=f"{len(train) + len(validation):,} tokens",
+    return _recipes.language(
+        *(Llama(text.vocabulary, *shape, tied), text, context, batch, starts),
         steps=round(steps * length),
-        rate=2e-3,
+        rate=rate,
         weight_decay=0.1,
         clip=1.0,
     )
 
 
-def load(size: str, paths: Paths) -> Job:
-    return variant(size, paths)
+def lm_batch(size: str, paths: Paths) -> Job:
+    """Four times the batch, where the gradient has less noise."""
+    return load(size, paths, batches=4, length=0.5 if size == "full" else 0.25)
+
+
+def lm_long(size: str, paths: Paths) -> Job:
+    """Four times as long, with the embedding as the head."""
+    return load(size, paths, length=4 if size == "full" else 2, tied=True)
+
+
+def lm_1b(size: str, paths: Paths) -> Job:
+    """A billion parameters, to show what a step costs at that size."""
+    return load(size, paths, batches=0.25, length=0.4, shape=(12, 2560, 20), rate=3e-4)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks.jobs import _data
-from benchmarks.jobs.job import Job, Paths, apply, initialiser, mean_in_chunks
+from benchmarks.jobs import _data, _recipes
+from benchmarks.jobs.job import Job, Paths
 
 
 class Operator(nn.Module):
@@ -53,7 +53,7 @@ def simulate(count: int, side: int) -> tuple[Array, Array]:
     resolved, decay = squares < (side / 3) ** 2, np.exp(-viscosity * squares * dt)
     to_grid = functools.partial(jnp.fft.irfft2, s=(side, side))
 
-    def advection(w: Array) -> Array:
+    def advection(w: Any) -> Array:
         stream = w / np.maximum(squares, 1)
         u, v, wx, wy = (
             to_grid(1j * k * x)
@@ -76,29 +76,12 @@ def load(size: str, paths: Paths) -> Job:
     model, side, count, batch, steps = Operator(4, 32, 12), 64, 4096, 32, 600
     if size == "small":
         model, side, count, batch, steps = Operator(3, 12, 4), 16, 2048, 16, 300
-    flows, held_out = simulate(count, side), count // 8
-
-    def loss(losses: Any, params: Any, batch: Any) -> Array:
-        return losses.squared_error(apply(model, params, batch[0]), batch[1]).mean()
-
-    def score(params: Any, data: Any) -> Array:
-        def errors(rows: Array) -> Array:
-            first, last = _data.take(data["test"], rows)
-            return jnp.mean((apply(model, params, first) - last) ** 2, (1, 2))
-
-        return jnp.log10(mean_in_chunks(errors, held_out, batch))
-
-    return Job(
+    data = _data.hold_out(simulate(count, side), count // 8)
+    return _recipes.on_rows(
+        *(model, _recipes.squared_error, data, batch),
+        finish=jnp.log10,
         metric="decimal logarithm of the squared test error",
         source=f"{count:,} simulated flows of {side} by {side}",
-        data={
-            "train": tuple(x[held_out:] for x in flows),
-            "test": tuple(x[:held_out] for x in flows),
-        },
-        init=initialiser(model, np.zeros((1, side, side), np.float32)),
-        sample=lambda data, key, step: _data.draw(data["train"], key, batch),
-        loss=loss,
-        score=score,
         steps=steps,
         rate=4e-3,
         weight_decay=1e-4,

@@ -1,16 +1,13 @@
 """Hashed tables, a cross network and an MLP: does this token follow those eight?"""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
-from benchmarks.jobs import _data, _language
-from benchmarks.jobs.job import Job, Paths, apply, initialiser, mean_in_chunks
+from benchmarks.jobs import _data, _recipes
+from benchmarks.jobs.job import Job, Paths
 
 HISTORY = 8
 # Each table is looked up by a hash of these tokens. The candidate is the last.
@@ -48,36 +45,26 @@ def load(size: str, paths: Paths) -> Job:
     model, batch, steps = Recommender(65_536, 32, 1024), 8192, 1000
     if size == "small":
         model, batch, steps = Recommender(2048, 8, 128), 256, 400
-    train, validation, _ = _data.corpus(size, paths)
-    _language.check_length(train, validation, HISTORY)
+    corpus = _data.corpus(size, paths)
+    corpus.check_length(HISTORY)
 
     def pairs(text: Array, key: Array) -> tuple[Array, Array]:
         """Half the candidates are the next token, and half are from anywhere."""
         starts, others = jax.random.randint(key, (2, batch), 0, len(text) - HISTORY)
-        history, following = _language.windows(text, starts, HISTORY)
+        history, following = _data.windows(text, starts, HISTORY)
         labels = jnp.arange(batch) % 2
         candidates = jnp.where(labels, following[:, -1], text[others])
         return jnp.hstack([history, candidates[:, None]]), labels.astype(jnp.float32)
 
-    def entropies(losses: Any, params: Any, batch: Any) -> Array:
-        logits = apply(model, params, batch[0])
-        return losses.sigmoid_binary_cross_entropy(logits, batch[1])
-
-    def score(params: Any, data: Any) -> Array:
-        def each(rows: Array) -> Array:
-            held_out = pairs(data["validation"], jax.random.key(rows[0]))
-            return entropies(optax.losses, params, held_out)
-
-        return mean_in_chunks(each, 64 * batch, batch)
-
-    return Job(
+    return _recipes.of_model(
+        model,
+        lambda losses, *pair: losses.sigmoid_binary_cross_entropy(*pair),
         metric="validation loss",
-        source=f"{len(train) + len(validation):,} tokens",
-        data={"train": train, "validation": validation},
-        init=initialiser(model, np.zeros((1, HISTORY + 1), np.int32)),
-        sample=lambda data, key, step: pairs(data["train"], key),
-        loss=lambda *arguments: entropies(*arguments).mean(),
-        score=score,
+        source=corpus.source,
+        data=corpus[:2],
+        sample=lambda data, key, step: pairs(data[0], key),
+        held_out=lambda data, rows: pairs(data[1], jax.random.key(rows[0])),
+        count=64 * batch,
         steps=steps,
         rate=2e-3,
         edges=("head", *(f"table{i}" for i in range(len(FEATURES)))),

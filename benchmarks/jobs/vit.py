@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from benchmarks.jobs import _classification
+from benchmarks.jobs import _recipes
 from benchmarks.jobs.job import Job, Paths, half_precision
 
 
@@ -40,10 +40,6 @@ def load(size: str, paths: Paths) -> Job:
     model, batch, steps = ViT(6, 192, 3, 4), 512, 800
     if size == "small":
         model, batch, steps = ViT(2, 48, 2, 7), 128, 400
-    return _classification.stateless_job(
-        *(model, batch, size, paths),
-        steps=steps,
-        rate=2e-3,
-        weight_decay=0.05,
-        edges=("stem", "positions", "head"),
+    return _recipes.classification(
+        model, batch, size, paths, steps=steps, rate=2e-3, weight_decay=0.05
     )

@@ -1,14 +1,10 @@
 """Forty layers of forty widths, which is the hardest case for compilation."""
 
-from typing import Any
-
 import flax.linen as nn
-import numpy as np
-import optax
 from jax import Array
 
-from benchmarks.jobs import _data
-from benchmarks.jobs.job import Job, Paths, apply, initialiser
+from benchmarks.jobs import _data, _recipes
+from benchmarks.jobs.job import Job, Paths
 
 
 class Funnel(nn.Module):
@@ -20,20 +16,12 @@ class Funnel(nn.Module):
 
 
 def load(size: str, paths: Paths) -> Job:
-    model, (data, source) = Funnel(), _data.mnist(size, paths)
-
-    def loss(losses: Any, params: Any, batch: Any) -> Array:
-        logits = apply(model, params, _data.pixels(batch[0]).reshape(-1, 784))
-        return losses.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
-
-    return Job(
+    data, source = _data.mnist(size, paths)
+    return _recipes.on_rows(
+        *(Funnel(), _recipes.cross_entropy, data, 64),
+        convert=lambda rows: (_data.pixels(rows[0]).reshape(-1, 784), rows[1]),
         metric="test loss",
         source=source,
-        data=data,
-        init=initialiser(model, np.zeros((1, 784), np.float32)),
-        sample=lambda data, key, step: _data.draw(data["train"], key, 64),
-        loss=loss,
-        score=lambda params, data: loss(optax.losses, params, data["test"]),
         steps=500,
         rate=2e-4,
         edges=("head",),

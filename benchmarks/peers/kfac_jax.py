@@ -1,7 +1,7 @@
 """DeepMind's kfac-jax as a contestant.
 
 Its step is inlined into the same single program as everyone else's, so it pays for no
-second dispatch and never reads its step counter back from the device.
+second dispatch.
 
 Options are `adaptive` (rate, momentum and damping), `damping`, `momentum`, and any
 keyword of `kfac_jax.Optimizer`. It runs on the jobs without weight decay or clipping.
@@ -15,6 +15,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 
 from benchmarks.jobs.job import Job
@@ -24,15 +26,13 @@ def installed() -> bool:
     return importlib.util.find_spec("kfac_jax") is not None
 
 
-def phases(options: Mapping[str, Any]) -> list[int]:
+def _phases(options: Mapping[str, Any]) -> list[int]:
     """For each step of the cycle, the first step that runs the same program."""
     curvature = options.get("curvature_update_period", 1)
     adaptive = options.get("adaptive")
     damping = options.get("damping_adaptation_interval", 5) if adaptive else 1
-    work = [
-        (step % curvature == 0, (step + 1) % damping == 0)
-        for step in range(math.lcm(curvature, damping))
-    ]
+    cycle = range(math.lcm(curvature, damping))
+    work = [(step % curvature == 0, (step + 1) % damping == 0) for step in cycle]
     return [work.index(kind) for kind in work]
 
 
@@ -66,16 +66,18 @@ def build(
     optimizer = kfac_jax.Optimizer(jax.value_and_grad(loss_fn), **keywords)
 
     def init(params: Any) -> Any:
-        return optimizer.init(
-            params, jax.random.key(0), optax.tree.zeros_like(job.example_batch)
-        )
+        batch = optax.tree.zeros_like(job.example_batch)
+        return optimizer.init(params, jax.random.key(0), batch)
 
-    def step(params: Any, state: Any, batch: Any, key: jax.Array, phase: int) -> Any:
+    def step(params: Any, state: Any, batch: Any, key: jax.Array) -> Any:
+        def run(phase: int) -> Any:
+            own = optimizer.step(params, state, key, batch=batch, global_step_int=phase)
+            return own[:2]
+
         init(params)  # It finds the layers here. The unused state is compiled away.
-        params, state, *_ = optimizer.step(
-            params, state, key, batch=batch, global_step_int=phase
-        )
-        return params, state
+        kinds, cycle = np.unique(_phases(options), return_inverse=True)
+        kind = jnp.take(cycle, state.step_counter % len(cycle))
+        return jax.lax.switch(kind, [functools.partial(run, int(x)) for x in kinds])
 
     return init, step
 

@@ -13,7 +13,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 import kfac_lite
-from benchmarks import _optimizers
+from benchmarks._optimizers import Knob
 from benchmarks.peers import spring
 from benchmarks.sciences.problem import Entrant, Problem, Program, Values, rate
 from examples import vmc
@@ -23,7 +23,7 @@ def load(size: str) -> Problem:
     config = vmc.get_config()
     if size == "full":
         config.system, config.batch_size = "LiH", 1024
-    problem = vmc.Problem(config, jax.devices()[:1])
+    problem = vmc.Problem(config)
 
     def program(entrant: Entrant) -> Program:
         def start(seed: int, values: Values) -> vmc.Carry:
@@ -34,20 +34,18 @@ def load(size: str) -> Problem:
             params, own = entrant.build(state[1])[1](params, state[0], *walkers)
             return params, (own, state[1])
 
-        return Program(start, vmc.make_step(problem, update))
+        return Program(_precise(start), _precise(lambda x: problem.step(update, x)[0]))
+
+    measure = _precise(lambda x: problem.measure(x, 2 * config.measurements)[0])
 
     def score(carry: vmc.Carry) -> float:
-        return (
-            problem.measure(carry, 2 * config.measurements)[0] - problem.system.energy
-        )
+        return float(measure(carry._replace(state=()))) - problem.system.energy
 
     def entrant(build: Any, knobs: Any = (), **start: float) -> Entrant:
         steps = 500 if size == "full" else 200
         return Entrant(functools.partial(build, problem), steps, start, dict(knobs))
 
-    momentum = {
-        "momentum": _optimizers.Knob(0.8, (0.0, 0.5, 0.8, 0.9, 0.97, 0.99, 0.997))
-    }
+    momentum = {"momentum": Knob(0.8, (0.0, 0.5, 0.8, 0.9, 0.97, 0.99, 0.997))}
     entrants = {
         "kfac": entrant(_kfac, learning_rate=0.02, damping=0.1),
         "kfac_jax": entrant(
@@ -61,11 +59,16 @@ def load(size: str) -> Problem:
     return Problem(metric, vmc.CHEMICAL_ACCURACY, entrants, program, score)
 
 
+def _precise(function: Any) -> Any:
+    """Compiles with the full precision that a Laplacian needs."""
+    return jax.jit(jax.default_matmul_precision("highest")(function))
+
+
 def _kfac(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
     tx = kfac_lite.kfac(
         rate(values), problem.fisher, problem.example, damping=values["damping"]
     )
-    return tx.init, vmc.with_optax(problem, tx)
+    return tx.init, functools.partial(problem.update, tx)
 
 
 def _kfac_jax(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:

@@ -28,17 +28,15 @@ def load(size: str) -> Problem:
         config.cg_iterations = 16
     problem = pinn.Problem(config)
 
-    def with_optax(name: str, tx: Any) -> tuple[Any, Any]:
-        step = pinn.make_step(name, tx, problem)
-        return tx.init, lambda *carry: step(carry, problem.batch)
+    def with_optax(tx: Any) -> tuple[Any, Any]:
+        return tx.init, lambda *carry: problem.step(tx, *carry)[:2]
 
     def as_in_example(name: str, values: Values) -> tuple[Any, Any]:
-        return with_optax(name, pinn.make_optimizer(name, problem, config, 1))
+        return with_optax(pinn.make_optimizer(name, problem, config, 1))
 
     def scheduled(direction: Any, values: Values) -> tuple[Any, Any]:
-        return with_optax(
-            "", optax.chain(direction, optax.scale_by_learning_rate(rate(values)))
-        )
+        descend = optax.scale_by_learning_rate(rate(values))
+        return with_optax(optax.chain(direction, descend))
 
     def as_matrices(tree: Any) -> Any:
         return jax.tree.map(lambda x: x[None], tree)

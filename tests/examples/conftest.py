@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from examples import _mnist_data
+from examples import mnist_data
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -46,8 +46,9 @@ def idx():
 @pytest.fixture(scope="session")
 def few_digits():
     """A few hundred real digits, by file name."""
-    arrays = zip(_mnist_data.load(None), (400, 400, 100, 100))
-    return {name: a[:n] for name, (a, n) in zip(_mnist_data.FILES, arrays)}
+    data = mnist_data.load(None)
+    arrays = [x[:400] for x in data["train"]] + [x[:100] for x in data["test"]]
+    return dict(zip(mnist_data.MD5, arrays))
 
 
 @pytest.fixture(scope="session")
@@ -60,9 +61,9 @@ def data_flag(tmp_path_factory, few_digits, idx):
 
 @pytest.fixture(scope="session")
 def tiny(data_flag):
-    """A command line for a very small autoencoder."""
+    """The flags for a very small autoencoder."""
     sizes = ["--config.widths=4", "--config.batch_size=16", "--config.eval_every=2"]
-    return ["autoencoder", data_flag, "--steps=6", *sizes]
+    return [data_flag, "--steps=6", *sizes]
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,17 @@
 import importlib.util
 
 import pytest
+from commands import run
 
 from examples import autoencoder, gpt, mnist
-from examples._errors import UserError
+from examples.errors import UserError
 
 
 @pytest.mark.parametrize(
     ("example", "flags", "message"),
     [
-        (mnist, "--optimizer=kfac,adm", "'adm'. Use kfac, adam, sgd"),
-        (mnist, "--optimizer=", "--optimizer cannot be ''"),
+        (mnist, "--optimizer=kfac,adm", "'adm'.*Use kfac, adam, sgd"),
+        (mnist, "--optimizer=", "--optimizer=.*Use kfac"),
         (mnist, "--steps=0", "--steps"),
         (mnist, "--stpes=3", "stpes"),
         (mnist, "adam", "Unexpected argument 'adam'"),
@@ -34,7 +35,7 @@ def test_a_mistake_is_explained_before_any_file_is_made(
     tmp_path, example, flags, message
 ):
     with pytest.raises(UserError, match=f"(?s){message}"):
-        example.main(["example", f"--workdir={tmp_path / 'run'}", *flags.split()])
+        run(example, f"--workdir={tmp_path / 'run'}", *flags.split())
     assert not list(tmp_path.iterdir())
 
 
@@ -46,16 +47,13 @@ def test_a_mistake_ends_the_program_without_a_traceback(launch, tmp_path):
     assert "Traceback" not in errors
 
 
-def test_help_lists_flags_and_config_fields(capsys):
-    with pytest.raises(SystemExit) as stop:
-        gpt.main(["gpt", "--help"])
-    assert not stop.value.code
-    shown = capsys.readouterr().out
-    for flag in ("--text", "--workdir", "--config.learning_rate.kfac=0.01"):
-        assert flag in shown
+def test_help_lists_flags_and_config_fields(launch):
+    shown, _ = launch("gpt", "--help").communicate()
+    for text in ("character-level", "--text", "--workdir", "--config", "kfac: 0.01"):
+        assert text in shown
 
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"tqdm.*pip install -e '.\[examples\]'"):
-        mnist.main(["mnist"])
+        run(mnist)

@@ -1,30 +1,43 @@
-import re
-import types
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from commands import run
 
-from examples import _memory, _models, _text_data, gpt
-from examples._trainer import Trainer
+from examples import cli, gpt, text_data
+from kfac_lite.tree import nbytes
 
 SMALL = {"layers": 1, "width": 16, "heads": 2, "context": 8, "batch_size": 8}
 VERSE = "žluťoučký_🐎.\n"
 
 
-def make_trainer(name, **changes):
-    config, text = gpt.get_config(), _text_data.load(None)
-    config.update({**SMALL, **changes})
-    task = gpt.make_task(config, gpt.make_model(config, len(text.alphabet)), text)
-    return Trainer(task, name, config, 20, jax.devices()[:1])
+def make_model(**changes):
+    return gpt.GPT(65, context=8, layers=1, width=16, heads=2, **changes)
 
 
-def take_steps(trainer, state, count):
-    data = trainer.replicate(trainer.task.data)
-    for _ in range(count):
-        state, trace = trainer.step(state, data)
-    return state, trace
+class Stepper:
+    """Stands in for a `Run`, to take the example's steps one at a time."""
+
+    def __init__(self, optimizer, **changes):
+        flags = [f"--config.{name}={x}" for name, x in (SMALL | changes).items()]
+        config = self.config = run(gpt, *flags, main=cli.start)
+        self.optimizer, self.length = optimizer, 20
+        self.data = {"train": text_data.load(None).train}
+        self.split, self.steps = jnp.asarray, tuple
+        gpt.train(make_model(dtype=config.dtype, remat=config.remat), self)
+
+    def start(self, init):
+        self.state = jax.jit(init)()
+
+    def compile(self, train_step, *arguments):
+        self.step = jax.jit(train_step)
+
+    def take(self, count):
+        for _ in range(count):
+            self.state, trace = self.step(self.state, self.data["train"])
+        return trace
 
 
 def flat(tree):
@@ -39,7 +52,7 @@ def test_with_every_option_on_it_learns_a_text_and_recites_it(
     flags = [f"--config.{name}={value}" for name, value in config.items()]
     flags += [f"--text={tmp_path / 'verse.txt'}", f"--workdir={tmp_path}"]
 
-    result = gpt.main(["gpt", "--steps=200", *flags])["kfac"]
+    result = run(gpt, "--steps=200", *flags)["kfac"]
 
     shown, folder = capsys.readouterr().out, tmp_path / "kfac"
     assert f"Model: {flat(result.params).size:,} parameters" in shown
@@ -53,7 +66,7 @@ def test_with_every_option_on_it_learns_a_text_and_recites_it(
 
 
 def test_a_prediction_cannot_see_later_characters():
-    model = _models.GPT(vocab_size=5, context=4, layers=1, width=8, heads=2)
+    model = gpt.GPT(vocab_size=5, context=4, layers=1, width=8, heads=2)
     tokens = jnp.array([[1, 2, 3, 4], [1, 2, 0, 0]])
     (a, b), _ = jax.jit(model.init_with_output)(jax.random.key(0), tokens)
     np.testing.assert_allclose(a[:2], b[:2], atol=1e-6)
@@ -62,8 +75,7 @@ def test_a_prediction_cannot_see_later_characters():
 
 @pytest.fixture(scope="module")
 def plain():
-    trainer = make_trainer("sgd")
-    return take_steps(trainer, trainer.init(), 1)[1]
+    return Stepper("sgd").take(1)
 
 
 @pytest.mark.parametrize(
@@ -77,55 +89,43 @@ def plain():
 def test_saving_memory_changes_the_gradient_by_rounding_alone(
     plain, change, least, most
 ):
-    def activations(trainer):
-        return float(
-            re.search(r"activations ([\d.]+)", _memory.estimate(trainer, 1))[1]
-        )
+    def activations(model):
+        def kept_for_backward(params):
+            loss_fn = functools.partial(gpt.cross_entropy, model)
+            return jax.vjp(lambda p: loss_fn(p, jnp.zeros((512, 9), int)), params)[1]
 
-    trainer = make_trainer("sgd", **change)
-    found, expected = take_steps(trainer, trainer.init(), 1)[1].grads, plain.grads
+        return nbytes(jax.eval_shape(kept_for_backward, plain.grads))
+
+    found, expected = Stepper("sgd", **change).take(1).grads, plain.grads
 
     error = np.linalg.norm(flat(found) - flat(expected))
     assert least <= error / np.linalg.norm(flat(expected)) < most
-    saving, full = (make_trainer("sgd", batch_size=512, **x) for x in (change, {}))
-    assert activations(saving) < 0.9 * activations(full)
+    assert activations(make_model(**change)) < 0.9 * activations(make_model())
 
 
 def test_accumulation_makes_one_update_from_the_mean_gradient(plain):
-    trainer = make_trainer("sgd", batch_size=16, accumulation=2, weight_decay=0.5)
-    state, first = take_steps(trainer, trainer.init(), 1)
-    params = jax.device_get(state.params)
-    _, second = take_steps(trainer, state, 1)
+    stepper = Stepper("sgd", batch_size=16, accumulation=2, weight_decay=0.5)
+    first, params = stepper.take(1), stepper.state.params
+    second = stepper.take(1)
 
     assert not flat(first.updates).any()
     np.testing.assert_allclose(flat(first.grads), flat(plain.grads), atol=1e-6)
     # Nesterov's first step is 1.9 gradients, and the warm-up starts at half the rate.
-    rate = gpt.get_config().learning_rate.sgd / 2
+    rate = stepper.config.learning_rate.sgd / 2
     decay = jax.tree.map(lambda x: 0.5 * x * (x.ndim == 2), params)
     step = 1.9 * (flat(first.grads) + flat(second.grads)) / 2 + flat(decay)
     np.testing.assert_allclose(flat(second.updates), -rate * step, atol=1e-6)
 
 
 def test_an_overflow_skips_the_batch_and_halves_the_loss_scale():
-    trainer = make_trainer("adam", dtype="float16", accumulation=2)
-    state = trainer.init()
-    start = flat(state.params)
-    huge = state.loss_scale.replace(scale=trainer.replicate(jnp.float32(2**30)))
+    stepper = Stepper("adam", dtype="float16", accumulation=2)
+    state, start = stepper.state, flat(stepper.state.params)
+    huge = state.loss_scale.replace(scale=0 * state.loss_scale.scale + 2**30)
+    stepper.state = state._replace(loss_scale=huge)
 
-    state, _ = take_steps(trainer, state._replace(loss_scale=huge), 2)
-    assert state.loss_scale.scale == 2**28
-    np.testing.assert_array_equal(flat(state.params), start)
+    stepper.take(2)
+    assert stepper.state.loss_scale.scale == 2**28
+    np.testing.assert_array_equal(flat(stepper.state.params), start)
 
-    state, _ = take_steps(trainer, state, 20)
-    assert 0 < abs(flat(state.params) - start).max() < 1
-
-
-@pytest.mark.parametrize(
-    ("report", "expected"),
-    [
-        (None, None),
-        ({"peak_bytes_in_use": 3 * 2**20}, "measured peak memory so far 3.0 MiB"),
-    ],
-)
-def test_peak_memory_is_given_where_the_device_reports_it(report, expected):
-    assert _memory.peak(types.SimpleNamespace(memory_stats=lambda: report)) == expected
+    stepper.take(20)
+    assert 0 < abs(flat(stepper.state.params) - start).max() < 1

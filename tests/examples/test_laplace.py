@@ -3,15 +3,16 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.special
+from commands import run
 
-from examples import _calibration, laplace
+from examples import laplace
 from kfac_lite import estimate_curvature, losses
 
 
 def test_scores_of_predictions_worked_out_by_hand():
     # One bin is 95% sure and right half the time, the other 60% sure and always right.
     probabilities = [[0.95, 0.05], [0.95, 0.05], [0.4, 0.6]]
-    scores = _calibration.scores(np.log(probabilities), np.array([0, 1, 1]))
+    scores = laplace.scores(np.log(probabilities), np.array([0, 1, 1]))
     assert scores == pytest.approx(
         {
             "log_likelihood": np.log(0.95 * 0.05 * 0.6) / 3,
@@ -59,7 +60,11 @@ def test_predictions_average_the_linearised_model():
     rng = np.random.default_rng(0)
     x, w, offsets = (rng.normal(size=shape) for shape in [(5, 2), (2, 3), (4, 2, 3)])
 
-    found = laplace.predict(lambda w, x: x @ jnp.square(w), w, offsets, x)
+    class Model:
+        def apply(self, variables, x):
+            return x @ jnp.square(variables["params"])
+
+    found = laplace.predict(Model(), w, offsets, x)
 
     logits = x @ (w**2 + 2 * w * np.concatenate([offsets, -offsets]))
     expected = scipy.special.softmax(logits, axis=-1).mean(0)
@@ -75,7 +80,7 @@ def test_the_example_scores_and_plots_before_and_after(
     flags = ["--steps=300", "--config.batch_size=32", "--config.eval_every=300"]
     flags += [data_flag, "--optimizer=adam", f"--workdir={tmp_path}"]
 
-    last = laplace.main(["laplace", *flags])["adam"].history[-1]
+    last = run(laplace, *flags)["adam"].history[-1]
 
     shown = capsys.readouterr().out
     assert "prior precision 100, by 40 held-out images" in shown

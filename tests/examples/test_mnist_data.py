@@ -3,10 +3,11 @@ import gzip
 import numpy as np
 import pytest
 
-from examples import _mnist_data
-from examples._errors import UserError
+from examples import mnist_data
+from examples.errors import UserError
 
-IMAGES, LABELS = _mnist_data.FILES[:2]
+FILES = list(mnist_data.MD5)
+IMAGES, LABELS = FILES[:2]
 
 
 @pytest.fixture
@@ -17,15 +18,15 @@ def folder(tmp_path, few_digits, idx):
 
 
 def test_bundled_subset_is_small_balanced_and_keeps_its_splits_apart():
-    data = _mnist_data.load(None)
-    assert data.train_images.shape == (10_000, 28, 28)
-    assert data.test_images.shape == (2_000, 28, 28)
-    assert all(array.dtype == np.uint8 for array in data)
-    assert (data.train_labels[0], data.test_labels[0]) == (5, 7)  # As in all of MNIST.
-    assert np.bincount(data.train_labels).min() > 900
-    seen = {image.tobytes() for image in data.train_images}
-    assert not any(image.tobytes() in seen for image in data.test_images)
-    assert sum(file.stat().st_size for file in _mnist_data.BUNDLED.iterdir()) < 2.1e6
+    (train, train_labels), (test, test_labels) = mnist_data.load(None).values()
+    assert train.shape == (10_000, 28, 28)
+    assert test.shape == (2_000, 28, 28)
+    assert train.dtype == test.dtype == np.uint8
+    assert (train_labels[0], test_labels[0]) == (5, 7)  # As in all of MNIST.
+    assert np.bincount(train_labels).min() > 900
+    seen = {image.tobytes() for image in train}
+    assert not any(image.tobytes() in seen for image in test)
+    assert sum(file.stat().st_size for file in mnist_data.BUNDLED.iterdir()) < 2.1e6
 
 
 def test_plain_and_gzipped_files_can_be_mixed(folder, few_digits):
@@ -33,15 +34,16 @@ def test_plain_and_gzipped_files_can_be_mixed(folder, few_digits):
     (folder / f"{IMAGES}.gz").write_bytes(gzip.compress(plain.read_bytes()))
     plain.unlink()
     (folder / LABELS).rename(folder / "train-labels.idx1-ubyte")
-    for found, expected in zip(_mnist_data.load(str(folder)), few_digits.values()):
+    train, test = mnist_data.load(folder).values()
+    for found, expected in zip(train + test, few_digits.values()):
         np.testing.assert_array_equal(found, expected)
 
 
-@pytest.mark.parametrize("name", _mnist_data.FILES)
+@pytest.mark.parametrize("name", FILES)
 def test_a_missing_file_is_named(folder, name):
     (folder / name).unlink()
     with pytest.raises(UserError, match=f"{name} is missing.*--download"):
-        _mnist_data.load(str(folder))
+        mnist_data.load(str(folder))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def test_a_missing_file_is_named(folder, name):
 def test_a_damaged_file_is_named(folder, damage, message):
     (folder / IMAGES).write_bytes(damage((folder / IMAGES).read_bytes()))
     with pytest.raises(UserError, match=f"{IMAGES} is {message}"):
-        _mnist_data.load(str(folder))
+        mnist_data.load(str(folder))
 
 
 @pytest.mark.parametrize(
@@ -73,4 +75,4 @@ def test_a_damaged_file_is_named(folder, damage, message):
 def test_a_mismatched_file_is_named(folder, idx, name, array, message):
     (folder / name).write_bytes(idx(array))
     with pytest.raises(UserError, match=message):
-        _mnist_data.load(str(folder))
+        mnist_data.load(str(folder))

@@ -5,11 +5,12 @@ import threading
 
 import numpy as np
 import pytest
+from commands import run
 
-from examples import _mnist_data, _mnist_download, _mnist_flags
-from examples._errors import UserError
+from examples import mnist, mnist_data
+from examples.errors import UserError
 
-FIRST = _mnist_data.FILES[0]
+FIRST, *_, LAST = mnist_data.MD5
 
 
 @pytest.fixture
@@ -37,12 +38,12 @@ def mirrors(monkeypatch, few_digits, idx):
     server = http.server.HTTPServer(("127.0.0.1", 0), Mirror)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     sums = {name: hashlib.md5(content).hexdigest() for name, content in files.items()}
-    monkeypatch.setattr(_mnist_download, "MD5", sums)
+    monkeypatch.setattr(mnist_data, "MD5", sums)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     def use(*kinds):
         urls = [f"http://127.0.0.1:{server.server_port}/{kind}/" for kind in kinds]
-        monkeypatch.setattr(_mnist_download, "MIRRORS", urls)
+        monkeypatch.setattr(mnist_data, "MIRRORS", urls)
         return requests
 
     use("good")
@@ -53,19 +54,16 @@ def mirrors(monkeypatch, few_digits, idx):
 
 def test_the_flag_downloads_once_and_loads(mirrors, tmp_path, few_digits):
     requests = mirrors("good")
-    values = _mnist_flags.define()
-    values(["mnist", "--download", f"--data_dir={tmp_path / 'new' / 'folder'}"])
+    flags = "--download", f"--data_dir={tmp_path / 'new' / 'folder'}"
     for _ in range(2):
-        data = _mnist_flags.load(values)
-        np.testing.assert_array_equal(data.train_images, few_digits[FIRST])
+        data = run(mnist, *flags, main=mnist_data.from_flags)
+        np.testing.assert_array_equal(data["train"][0], few_digits[FIRST])
         assert len(requests) == 4
 
 
 def test_without_a_data_dir_the_files_go_to_the_cache(mirrors, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    values = _mnist_flags.define()
-    values(["mnist", "--download"])
-    assert len(_mnist_flags.load(values).train_images) == 400
+    assert len(run(mnist, "--download", main=mnist_data.from_flags)["train"][0]) == 400
     assert len(list((tmp_path / ".cache/kfac_lite/mnist").iterdir())) == 4
 
 
@@ -73,12 +71,12 @@ def test_without_a_data_dir_the_files_go_to_the_cache(mirrors, tmp_path, monkeyp
 def test_a_bad_mirror_leaves_no_file_and_the_next_is_tried(mirrors, tmp_path, fault):
     mirrors(fault)
     with pytest.raises(UserError, match=f"Could not download {FIRST}.gz"):
-        _mnist_download.download(tmp_path)
+        mnist_data.download(tmp_path)
     assert not list(tmp_path.iterdir())
 
     mirrors(fault, "good")
-    _mnist_download.download(tmp_path)
-    assert len(_mnist_data.load(str(tmp_path)).test_labels) == 100
+    mnist_data.download(tmp_path)
+    assert len(mnist_data.load(str(tmp_path))["test"][1]) == 100
 
 
 def test_an_interrupted_write_leaves_no_file(mirrors, tmp_path, monkeypatch):
@@ -87,14 +85,14 @@ def test_an_interrupted_write_leaves_no_file(mirrors, tmp_path, monkeypatch):
 
     monkeypatch.setattr("os.fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        _mnist_download.download(tmp_path)
+        mnist_data.download(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 def test_another_data_set_is_neither_replaced_nor_mixed_in(mirrors, tmp_path, idx):
-    theirs = tmp_path / _mnist_data.FILES[-1]
+    theirs = tmp_path / LAST
     theirs.write_bytes(idx(np.ones(100)))
     with pytest.raises(UserError, match=f"{theirs.name} is not MNIST's"):
-        _mnist_download.download(tmp_path)
+        mnist_data.download(tmp_path)
     assert list(tmp_path.iterdir()) == [theirs]
     assert theirs.read_bytes() == idx(np.ones(100))

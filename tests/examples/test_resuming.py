@@ -7,9 +7,10 @@ import time
 import jax
 import numpy as np
 import pytest
+from commands import run
 
-from examples import _checkpoints, _devices, autoencoder
-from examples._errors import UserError
+from examples import autoencoder, devices, workdir
+from examples.errors import UserError
 
 
 def assert_close(found, expected, tolerance):
@@ -26,21 +27,21 @@ def scores(rows):
 
 @pytest.fixture(scope="module")
 def unbroken(tiny):
-    return autoencoder.main(tiny)["kfac"]
+    return run(autoencoder, *tiny)["kfac"]
 
 
 def test_a_run_killed_while_saving_resumes_to_the_same_bits(
     tmp_path, tiny, unbroken, launch, metrics, events, capsys
 ):
     argv, folder = [*tiny, f"--workdir={tmp_path}"], tmp_path / "kfac"
-    process = launch(*argv)
+    process = launch("autoencoder", *argv)
     while not list(folder.glob("checkpoints/[46]*")):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.002)
     process.kill()
     process.wait()
 
-    resumed = autoencoder.main(argv)["kfac"]
+    resumed = run(autoencoder, *argv)["kfac"]
 
     assert "resuming from step" in capsys.readouterr().out
     assert_close(resumed.params, unbroken.params, 0)
@@ -51,23 +52,23 @@ def test_a_run_killed_while_saving_resumes_to_the_same_bits(
 def test_a_run_moves_from_four_devices_to_one_and_back(
     tmp_path, tiny, unbroken, monkeypatch, capsys
 ):
-    save = _checkpoints.Checkpoints.save
+    save = workdir.Checkpoints.save
 
-    def run(devices, until=None):
+    def run_on(count, until=None):
         def save_and_stop(self, state, history):
-            assert len(state.batches.sharding.device_set) == devices
+            assert len(state.batches.sharding.device_set) == count
             save(self, state, history)
             if history[-1]["step"] == until:
                 raise KeyboardInterrupt
 
-        monkeypatch.setattr(_devices, "choose", lambda _: jax.devices()[:devices])
-        monkeypatch.setattr(_checkpoints.Checkpoints, "save", save_and_stop)
-        return autoencoder.main([*tiny, f"--workdir={tmp_path}"])["kfac"]
+        monkeypatch.setattr(devices, "choose", lambda _: jax.devices()[:count])
+        monkeypatch.setattr(workdir.Checkpoints, "save", save_and_stop)
+        return run(autoencoder, *tiny, f"--workdir={tmp_path}")["kfac"]
 
-    for devices, until in [(4, 2), (1, 4)]:
+    for count, until in [(4, 2), (1, 4)]:
         with pytest.raises(KeyboardInterrupt):
-            run(devices, until)
-    moved = run(4)
+            run_on(count, until)
+    moved = run_on(4)
 
     shown = capsys.readouterr().out
     assert "resuming from step 2" in shown and "resuming from step 4" in shown
@@ -81,6 +82,7 @@ def test_two_hosts_train_as_one_device_does(tmp_path, tiny, unbroken, launch, ca
     argv = [*tiny, f"--workdir={tmp_path}"]
     hosts = [
         launch(
+            "autoencoder",
             *argv,
             "--all_devices",
             JAX_COORDINATOR_ADDRESS=address,
@@ -97,7 +99,7 @@ def test_two_hosts_train_as_one_device_does(tmp_path, tiny, unbroken, launch, ca
     assert [host.returncode for host in hosts] == [0, 0], outputs
     assert "on 4 x cpu" in outputs[0][0]
     assert ["Result:" in shown for shown, _ in outputs] == [True, False]
-    restored = autoencoder.main(argv)["kfac"]
+    restored = run(autoencoder, *argv)["kfac"]
     assert "resuming from step 6" in capsys.readouterr().out
     assert_close(restored.params, unbroken.params, 1e-4)
 
@@ -106,18 +108,18 @@ def test_a_half_described_cluster_is_explained(tiny, monkeypatch):
     monkeypatch.delenv("JAX_COORDINATOR_ADDRESS", raising=False)
     monkeypatch.setenv("JAX_NUM_PROCESSES", "2")
     with pytest.raises(UserError, match="set JAX_COORDINATOR_ADDRESS"):
-        autoencoder.main([*tiny, "--all_devices"])
+        run(autoencoder, *tiny, "--all_devices")
 
 
 def test_a_half_deleted_checkpoint_is_ignored_and_a_damaged_one_is_named(tmp_path):
     state = {"w": jax.numpy.arange(3.0)}
-    checkpoints = _checkpoints.Checkpoints(tmp_path)
+    checkpoints = workdir.Checkpoints(tmp_path)
     checkpoints.save(state, [{"step": 10}])
     checkpoints.close()
     (tmp_path / "9" / "state").mkdir(parents=True)
 
     def restore():
-        return _checkpoints.Checkpoints(tmp_path).restore(state, state["w"].sharding)
+        return workdir.Checkpoints(tmp_path).restore(state, state["w"].sharding)
 
     restored, history = restore()
     assert restored["w"].tolist() == [0, 1, 2] and history == [{"step": 10}]

@@ -2,8 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from commands import run
 
-from examples import _molecules, pinn, vmc
+from examples import molecules, pinn, vmc
 
 
 @pytest.mark.parametrize("name", pinn.EQUATIONS)
@@ -20,10 +21,10 @@ def test_each_equations_solution_has_no_residual(name):
 
 def test_kfac_solves_poissons_equation_far_better_than_adam(tmp_path):
     sizes = ["--config.widths=(12,)", "--config.interior_points=64", "--steps=200"]
-    found = pinn.main(
-        ["pinn", "--optimizer=kfac,adam", f"--workdir={tmp_path}", *sizes]
+    found = run(pinn, "--optimizer=kfac,adam", f"--workdir={tmp_path}", *sizes)
+    ours, adam = (
+        found[name].history[-1]["relative_error"] for name in ("kfac", "adam")
     )
-    ours, adam = (found[name][-1]["relative_error"] for name in ("kfac", "adam"))
     assert ours < min(0.02, adam / 10)
     assert (tmp_path / "pinn.png").read_bytes().startswith(b"\x89PNG")
 
@@ -35,15 +36,15 @@ def test_the_local_energy_of_helium_with_two_hydrogen_like_orbitals():
     def log_psi(x):
         return -2 * jnp.linalg.norm(x, axis=-1).sum()
 
-    found = _molecules.local_energy(_molecules.SYSTEMS["He"], log_psi, x)
+    found = molecules.local_energy(molecules.SYSTEMS["He"], log_psi, x)
     assert found == pytest.approx(-4 + 1 / np.linalg.norm(x[0] - x[1]), abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["Li", "Be", "LiH"])
 def test_swapping_two_electrons_of_one_spin_changes_the_sign(name):
-    system = _molecules.SYSTEMS[name]
-    model = _molecules.Wavefunction(system, 8, 1, 2)
-    x = _molecules.first_walkers(system, jax.random.key(0), 3)
+    system = molecules.SYSTEMS[name]
+    model = molecules.Wavefunction(system, 8, 1, 2)
+    x = molecules.first_walkers(system, jax.random.key(0), 3)
     psi = jax.jit(lambda x: model.init_with_output(jax.random.key(1), x)[0])
     swapped = x.at[:, :2].set(x[:, 1::-1])
     assert abs(psi(x)).min() > 0
@@ -60,9 +61,8 @@ def test_kfac_finds_the_ground_state_of_helium(flags, capsys):
         "measurements=20",
     ]
     flags = [*flags, "--steps=150", *(f"--config.{x}" for x in sizes)]
-    first, *_, last = vmc.main(["vmc", "--config.learning_rate.kfac=0.05", *flags])[
-        "kfac"
-    ]
+    found = run(vmc, "--config.learning_rate.kfac=0.05", *flags)
+    _, first, *_, last = found["kfac"].history  # The first row is of one step.
     assert abs(last["energy_error"]) < 0.05
     assert last["variance"] < first["variance"] / 3
     assert "the exact energy is -2.903724" in capsys.readouterr().out

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from commands import run
 
-from examples import _workdir, autoencoder, gpt
+from examples import autoencoder, gpt, workdir
 
 STORED = Path(__file__).parent / "workdir_format_1"
 
@@ -22,13 +23,13 @@ def test_a_stored_workdir_resumes_to_the_result_of_a_fresh_run(
         name for name in settings if name.startswith("--") and "widths" not in name
     ]
     flags = [f"{name}={settings[name]}" for name in names]
-    argv = ["autoencoder", data_flag, "--optimizer=adam", *flags, "--config.widths=1"]
+    argv = [data_flag, "--optimizer=adam", *flags, "--config.widths=1"]
 
-    resumed = autoencoder.main([*argv, f"--workdir={tmp_path}"])["adam"]
+    resumed = run(autoencoder, *argv, f"--workdir={tmp_path}")["adam"]
 
-    assert settings["format"] == _workdir.FORMAT
+    assert settings["format"] == workdir.FORMAT
     assert "resuming from step 2 of 6" in capsys.readouterr().out
-    fresh = autoencoder.main(argv)["adam"]
+    fresh = run(autoencoder, *argv)["adam"]
     for layer, params in fresh.params.items():
         found = resumed.params[layer]["kernel"]
         np.testing.assert_allclose(found, params["kernel"], atol=1e-5)
@@ -41,9 +42,7 @@ def test_a_stored_kfac_run_goes_on_from_its_state(tmp_path, capsys):
     settings = json.loads((tmp_path / "run.json").read_text())
     flags = [f"{name}={x}" for name, x in settings.items() if name.startswith("--")]
 
-    before, last = gpt.main(["gpt", *flags, f"--workdir={tmp_path}"])["kfac"].history[
-        1:
-    ]
+    before, last = run(gpt, *flags, f"--workdir={tmp_path}")["kfac"].history[1:]
 
     assert "resuming from step 4 of 8" in capsys.readouterr().out
     # That release went on from 4.458 to 4.422.

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from commands import run
 
-from examples import _text_data, gpt
-from examples._errors import UserError
+from examples import gpt, text_data
+from examples.errors import UserError
 
 TEXT = "Žluťoučký kůň 🐎\n<b>$5</b>\t東京\n" * 10
 
@@ -12,17 +13,18 @@ def decode(text):
 
 
 def test_the_bundled_text_is_200_kb_of_shakespeare():
-    text = _text_data.load(None)
+    text = text_data.load(None)
     assert decode(text).startswith("First Citizen:\n")
     assert len(text.train) == pytest.approx(180_000, abs=100)
     assert len(text.validation) == pytest.approx(20_000, abs=100)
     assert text.train.dtype == np.int32
 
 
-@pytest.mark.parametrize("saved", [TEXT, "\ufeff" + TEXT.replace("\n", "\r\n")])
-def test_any_utf8_text_comes_back_whole(tmp_path, saved):
-    (tmp_path / "a.txt").write_bytes(saved.encode())
-    assert decode(_text_data.load(str(tmp_path / "a.txt"))) == TEXT
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_any_unicode_text_comes_back_whole(tmp_path, encoding, newline):
+    (tmp_path / "a.txt").write_text(TEXT, encoding, newline=newline)
+    assert decode(text_data.load(str(tmp_path / "a.txt"))) == TEXT
 
 
 @pytest.mark.parametrize(
@@ -31,7 +33,6 @@ def test_any_utf8_text_comes_back_whole(tmp_path, saved):
         (None, "Cannot read .*a.txt"),
         (b"", "a.txt is empty"),
         ("café au lait".encode("cp1252"), "a.txt is not UTF-8.*byte 3"),
-        (TEXT.encode("utf-16"), "a.txt is not UTF-8"),
         (b"a" * 80, "too short: .*a.txt has 80 characters.* needs 81"),
     ],
 )
@@ -39,13 +40,13 @@ def test_an_unusable_text_is_named(tmp_path, content, message):
     if content is not None:
         (tmp_path / "a.txt").write_bytes(content)
     with pytest.raises(UserError, match=message):
-        gpt.main(["gpt", f"--text={tmp_path / 'a.txt'}", "--config.context=8"])
+        run(gpt, f"--text={tmp_path / 'a.txt'}", "--config.context=8")
 
 
 def test_a_sample_cannot_steer_the_terminal():
-    assert _text_data.printable("\x1b[2J\té\n") == "\\x1b[2J\té\n"
+    assert gpt.printable("\x1b[2J\té\n") == "\\x1b[2J\té\n"
 
 
 def test_a_decomposed_accent_is_one_character(tmp_path):
     (tmp_path / "text").write_text("e\u0301\u00e9", encoding="utf-8")
-    assert _text_data.load(str(tmp_path / "text")).alphabet == "\u00e9"
+    assert text_data.load(str(tmp_path / "text")).alphabet == "\u00e9"

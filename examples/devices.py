@@ -5,13 +5,11 @@ from typing import Any
 
 import jax
 
-from examples._errors import UserError
+from examples.errors import UserError
 
 
 def join_hosts() -> None:
     """Starts `jax.distributed` if the environment describes several processes."""
-    if jax.distributed.is_initialized():
-        return
     if "JAX_NUM_PROCESSES" in os.environ or "JAX_PROCESS_ID" in os.environ:
         try:
             address = os.environ["JAX_COORDINATOR_ADDRESS"]
@@ -41,7 +39,7 @@ def _under_launcher() -> bool:
 
 
 def choose(all_devices: bool) -> list[Any]:
-    """The devices among which each batch is split."""
+    """Returns the devices among which each batch is split."""
     if not all_devices and jax.process_count() > 1:
         raise UserError("A run on several hosts needs --all_devices.")
     return jax.devices() if all_devices else jax.devices()[:1]
@@ -68,4 +66,4 @@ def is_primary() -> bool:
 def say(text: str) -> None:
     """Prints once, however many hosts there are."""
     if is_primary():
-        print(text, flush=True)
+        print(text)

@@ -3,7 +3,6 @@
 Units are hartree and bohr. Nothing here knows about K-FAC.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -87,9 +86,7 @@ class Wavefunction(nn.Module):
             psi *= _determinant(orbitals.reshape(*orbitals.shape[:-1], -1, n))
         # This factor has the cusps that ψ must have where two electrons meet.
         is_up = np.arange(count) < up
-        cusps = np.triu(np.where(is_up[:, None] == is_up, 0.25, 0.5), 1).astype(
-            np.float32
-        )
+        cusps = np.triu(np.where(is_up[:, None] == is_up, 0.25, 0.5), 1).astype("f")
         return psi.mean(-1) * jnp.exp(-jnp.sum(cusps / (1 + distances), (-1, -2)))
 
     def _decays(self, key: Array, orbitals: int) -> Array:
@@ -139,9 +136,8 @@ def local_energy(system: System, log_psi: LogPsi, x: Array) -> Array:
 def first_walkers(system: System, key: Array, count: int) -> Array:
     """Scatters each spin's electrons around the first nucleus and the last."""
     nuclei = [system.positions[-i] for n in system.spins for i in range(n)]
-    return jnp.array(nuclei, jnp.float32) + jax.random.normal(
-        key, (count, len(nuclei), 3)
-    )
+    scatter = jax.random.normal(key, (count, len(nuclei), 3))
+    return jnp.array(nuclei, jnp.float32) + scatter
 
 
 def walk(
@@ -165,15 +161,10 @@ def walk(
         x, here = carry
         proposed = x + widths(x) * draws[0]
         there = log_psi(proposed)
-        odds = (
-            2 * (there - here) + log_proposal(proposed, x) - log_proposal(x, proposed)
-        )
-        accepted = jnp.log(draws[1]) < odds
-        choose = functools.partial(jnp.where, accepted)
-        return (
-            jnp.where(accepted[:, None, None], proposed, x),
-            choose(there, here),
-        ), None
+        back, forth = log_proposal(proposed, x), log_proposal(x, proposed)
+        accepted = jnp.log(draws[1]) < 2 * (there - here) + back - forth
+        x = jnp.where(accepted[:, None, None], proposed, x)
+        return (x, jnp.where(accepted, there, here)), None
 
     step_key, accept_key = jax.random.split(key)
     draws = (

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from examples._errors import UserError
+from examples.errors import UserError
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = ("model.safetensors", "tokenizer.json")
@@ -37,14 +37,9 @@ Tokenize = Callable[[Sequence[str]], np.ndarray]
 
 def load(model_dir: str | Path | None) -> tuple[Weights, Tokenize]:
     """Returns the checked weights and a tokenizer, from a folder or Hugging Face."""
-    try:
-        from safetensors.numpy import load_file
-        from tokenizers import Tokenizer
-    except ImportError as error:
-        raise UserError(
-            f"Fine-tuning needs {error.name}. In the checkout, run: "
-            "pip install -e '.[examples]'"
-        ) from error
+    from safetensors.numpy import load_file
+    from tokenizers import Tokenizer
+
     if model_dir is None:
         paths = [_download(name) for name in FILES]
     else:
@@ -101,16 +96,14 @@ def embed(
         x = x * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
         return x.astype(dtype)
 
-    present = tokens != 0
+    present, by_head = tokens != 0, (*tokens.shape, -1, _HEAD_WIDTH)
     x = weights["embeddings.word_embeddings.weight"][tokens]
     x += weights["embeddings.position_embeddings.weight"][: tokens.shape[1]]
     x = norm("embeddings", x + weights["embeddings.token_type_embeddings.weight"][0])
     for index in range(sum(name.endswith("query.bias") for name in weights)):
         layer = f"encoder.layer.{index}"
         q, k, v = (
-            dense(f"{layer}.attention.self.{name}", x).reshape(
-                *tokens.shape, -1, _HEAD_WIDTH
-            )
+            dense(f"{layer}.attention.self.{name}", x).reshape(by_head)
             for name in ("query", "key", "value")
         )
         y = jax.nn.dot_product_attention(q, k, v, mask=present[:, None, None])
