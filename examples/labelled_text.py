@@ -36,9 +36,8 @@ def from_csv(path: str) -> Labelled:
     """Reads the columns "text" and "label", between commas, semicolons or tabs."""
     rows = list(_rows(path))
     counts = collections.Counter(label for *_, label in rows)
-    spellings: dict[str | float, tuple[int, str]] = {}
+    usual = {_meaning(label): label for label, _ in reversed(counts.most_common())}
     for line, text, label in rows:
-        first, other = spellings.setdefault(_meaning(label), (line, label))
         if not text or not label:
             fault = f"no {'label' if text else 'text'}. Fill it in, or delete the row"
         elif _NO_VALUE.fullmatch(label):
@@ -46,9 +45,9 @@ def from_csv(path: str) -> Labelled:
                 f"the label {label!r}, which stands for a missing value. Fill it in, "
                 "delete the row, or rename the label if it is a real one"
             )
-        elif other != label:
+        elif (other := usual[_meaning(label)]) != label:
             fault = (
-                f"the label {label!r}, and line {first} has {other!r}. Spell them "
+                f"the label {label!r}, and others have {other!r}. Spell them "
                 "alike if they are one label, or rename one if they are two"
             )
         elif counts[label] == 1:
@@ -87,7 +86,8 @@ def _rows(path: str) -> Iterator[tuple[int, str, str]]:
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and len(cells) > len(header):
+            # Among more columns, a shift may push only an empty cell past the header.
+            if len(cells) > len(header) and any(cells if header[2:] else cells[2:]):
                 raise UserError(
                     f"Line {line} of {path} has more cells than its header. Put a text "
                     f"that contains {delimiter!r} in double quotes."

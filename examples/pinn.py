@@ -104,13 +104,9 @@ class Problem:
 
     def step(self, tx: Any, params: Any, state: Any) -> tuple[Any, Any, Array]:
         """Returns the new parameters and state, and the loss before the step."""
-
-        def loss_of(params: Any) -> Array:
-            return self.loss_fn(params, self.batch)
-
-        loss, grads = jax.value_and_grad(loss_of)(params)
+        loss, grads = jax.value_and_grad(self.loss_fn)(params, self.batch)
         # K-FAC: it needs `batch=`. The other keywords are for L-BFGS's line search.
-        search = {"value": loss, "grad": grads, "value_fn": loss_of}
+        search = {"value": loss, "grad": grads, "value_fn": self.loss_fn}
         updates, state = tx.update(grads, state, params, batch=self.batch, **search)
         return optax.apply_updates(params, updates), state, loss
 

@@ -210,7 +210,8 @@ def finished(tmp_path_factory):
 
 
 @pytest.fixture
-def folder(finished, tmp_path):
+def folder(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "plot", lambda *_: None)  # `finished` has drawn one.
     return shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
 
 
@@ -441,7 +442,7 @@ def as_matrices(tree):
 def test_normuon_gives_each_output_of_an_orthogonal_step_the_same_size():
     grads = {"a": normal(2, 3, 9), "b": normal(6, 9, seed=1)}
     tx = normuon.scale_by_normuon(as_matrices, 0.9)
-    for name, step in tx.update(grads, tx.init(grads))[0].items():
+    for name, step in jax.jit(tx.update)(grads, tx.init(grads))[0].items():
         polar = scipy.linalg.polar(grads[name].reshape(6, 9))[0]
         want = 0.2 * polar / np.sqrt(np.mean(polar**2, 0))
         assert_close(step.reshape(6, 9), want, 0.25)
@@ -453,7 +454,7 @@ def test_soap_is_adam_in_the_eigenbasis():
     tx = soap.scale_by_soap(as_matrices, 0.0, 100, orthogonal=False)
     state = tx.init(grads[0])
     for g in grads:
-        step, state = tx.update(g, state)
+        step, state = jax.jit(tx.update)(g, state)
     u, _, vt = np.linalg.svd(grads[0])
     rotated = [u.T @ g @ vt.T for g in grads[1:]]
     second = 0.01 * (0.99 * rotated[0] ** 2 + rotated[1] ** 2) / (1 - 0.99**3)

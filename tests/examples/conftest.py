@@ -4,13 +4,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from examples import mnist_data
+from examples import mnist_data, reports, runs
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -30,6 +31,19 @@ def shared_compilations(tmp_path_factory):
     apply(settings)
     yield {name.upper(): str(value) for name, value in settings.items()}
     apply(before)
+
+
+@pytest.fixture(scope="module")
+def unplotted():
+    """Leaves out the comparison's plot, for tests that never look at it."""
+    with mock.patch.object(reports, "plot"):
+        yield
+
+
+@pytest.fixture
+def unlogged(monkeypatch):
+    """Leaves out TensorBoard's summaries, which compile for each shape of tensor."""
+    monkeypatch.setattr(runs.Run, "_write_events", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,7 @@ FORMS = {
     "windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "untidy": "\n" + CLEAN.replace("text,label", "Text , LABEL") + ",\n\n",
     "other columns": "label,id,text\n" + "".join(f'{y},1,"{x}"\n' for x, y in ROWS),
+    "trailing commas": CLEAN.replace("good\n", "good,\n"),
     "semicolons": saved(";"),
     "tabs": saved("\t"),
     "unicode text": saved("\t").encode("utf-16"),
@@ -66,8 +67,12 @@ FAULTS = {
     "below a title": ("Title\n" + CLEAN + '"two\nlines",\n', "Line 43 .* no label"),
     "open quote": (CLEAN + '"unclosed,good\nx,good\n', "Line 42 .*Check its quotes"),
     "one label": (CLEAN.replace(",awful", ",good"), "1 different labels"),
-    "case": (CLEAN + "fine,Good.\n", "Line 42 .*'Good.', and line 2 has 'good'"),
-    "decimal": (NUMBERED + "x,1.0\n" * 2, r"Line 42 .*'1\.0', and line 2 has '1'"),
+    "case": (CLEAN + "fine,Good.\n", "Line 42 .*'Good.', and others have 'good'"),
+    "odd one first": (
+        CLEAN.replace(",good", ",GOOD", 1),
+        "Line 2 .*others have 'good'",
+    ),
+    "decimal": (NUMBERED + "x,1.0\n" * 2, r"Line 42 .*'1\.0', and others have '1'"),
     "error": (CLEAN + "x,#N/A\n" * 2, "Line 42 .*'#N/A', which stands for a missing"),
     "division": (CLEAN + "x,#DIV/0!\n" * 2, "Line 42 .* a missing value"),
 }

@@ -9,6 +9,7 @@ from commands import run
 from examples import cli, gpt, text_data
 from kfac_lite.tree import nbytes
 
+pytestmark = pytest.mark.usefixtures("unplotted")
 SMALL = {"layers": 1, "width": 16, "heads": 2, "context": 8, "batch_size": 8}
 VERSE = "žluťoučký_🐎.\n"
 
@@ -52,7 +53,7 @@ def test_with_every_option_on_it_learns_a_text_and_recites_it(
     flags = [f"--config.{name}={value}" for name, value in config.items()]
     flags += [f"--text={tmp_path / 'verse.txt'}", f"--workdir={tmp_path}"]
 
-    result = run(gpt, "--steps=200", *flags)["kfac"]
+    result = run(gpt, "--steps=150", *flags)["kfac"]
 
     shown, folder = capsys.readouterr().out, tmp_path / "kfac"
     assert f"Model: {flat(result.params).size:,} parameters" in shown

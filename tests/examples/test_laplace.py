@@ -8,6 +8,8 @@ from commands import run
 from examples import laplace
 from kfac_lite import estimate_curvature, losses
 
+pytestmark = pytest.mark.usefixtures("unplotted", "unlogged")
+
 
 def test_scores_of_predictions_worked_out_by_hand():
     # One bin is 95% sure and right half the time, the other 60% sure and always right.
@@ -75,7 +77,7 @@ def test_the_example_scores_and_plots_before_and_after(
     tmp_path, data_flag, table, monkeypatch, capsys
 ):
     monkeypatch.setattr(laplace, "PRIORS", [1e-6, 100.0])
-    monkeypatch.setattr(laplace, "CHUNK", 20)
+    monkeypatch.setattr(laplace, "CHUNK", 120)
     # Long enough to learn 360 images by heart, which makes a model overconfident.
     flags = ["--steps=300", "--config.batch_size=32", "--config.eval_every=300"]
     flags += [data_flag, "--optimizer=adam", f"--workdir={tmp_path}"]

@@ -12,6 +12,8 @@ from commands import run
 from examples import autoencoder, devices, workdir
 from examples.errors import UserError
 
+pytestmark = pytest.mark.usefixtures("unplotted")
+
 
 def assert_close(found, expected, tolerance):
     jax.tree.map(
@@ -49,6 +51,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_bits(
     assert [event.step for event in events(folder).Scalars("loss")] == [1, 2, 4, 6]
 
 
+@pytest.mark.usefixtures("unlogged")
 def test_a_run_moves_from_four_devices_to_one_and_back(
     tmp_path, tiny, unbroken, monkeypatch, capsys
 ):

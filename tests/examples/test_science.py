@@ -10,10 +10,10 @@ from examples import molecules, pinn, vmc
 @pytest.mark.parametrize("name", pinn.EQUATIONS)
 def test_each_equations_solution_has_no_residual(name):
     equation = pinn.EQUATIONS[name]
-    points = jax.random.uniform(jax.random.key(0), (5, 2))
+    points = np.random.default_rng(0).random((5, 2))
 
     def worst(u):
-        return abs(jax.vmap(lambda x: equation.residual(u, x))(points)).max()
+        return abs(jax.jit(jax.vmap(lambda x: equation.residual(u, x)))(points)).max()
 
     assert worst(equation.solution) < 1e-4
     assert worst(lambda x: equation.solution(x) + x[1] ** 2) > 0.1
@@ -21,11 +21,13 @@ def test_each_equations_solution_has_no_residual(name):
 
 def test_kfac_solves_poissons_equation_far_better_than_adam(tmp_path):
     sizes = ["--config.widths=(12,)", "--config.interior_points=64", "--steps=200"]
-    found = run(pinn, "--optimizer=kfac,adam", f"--workdir={tmp_path}", *sizes)
+    found = run(pinn, "--optimizer=kfac,adam,lbfgs", f"--workdir={tmp_path}", *sizes)
     ours, adam = (
         found[name].history[-1]["relative_error"] for name in ("kfac", "adam")
     )
     assert ours < min(0.02, adam / 10)
+    first, *_, last = found["lbfgs"].history
+    assert last["loss"] < first["loss"] / 10
     assert (tmp_path / "pinn.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -36,7 +38,9 @@ def test_the_local_energy_of_helium_with_two_hydrogen_like_orbitals():
     def log_psi(x):
         return -2 * jnp.linalg.norm(x, axis=-1).sum()
 
-    found = molecules.local_energy(molecules.SYSTEMS["He"], log_psi, x)
+    found = jax.jit(molecules.local_energy, static_argnums=(0, 1))(
+        molecules.SYSTEMS["He"], log_psi, x
+    )
     assert found == pytest.approx(-4 + 1 / np.linalg.norm(x[0] - x[1]), abs=1e-4)
 
 

@@ -11,6 +11,7 @@ from commands import run
 
 from examples import autoencoder, gpt, workdir
 
+pytestmark = pytest.mark.usefixtures("unplotted", "unlogged")
 STORED = Path(__file__).parent / "workdir_format_1"
 
 

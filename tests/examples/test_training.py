@@ -16,12 +16,11 @@ NAMES = ("kfac", "adam", "sgd")
 
 
 @pytest.fixture(scope="module")
-def compared(tmp_path_factory, data_flag):
+def compared(tmp_path_factory, tiny):
     """The workdir and results of one command that runs all the optimizers."""
     folder = tmp_path_factory.mktemp("compared")
-    flags = [f"--optimizer={','.join(NAMES)}", f"--workdir={folder}", data_flag]
-    sizes = ["--steps=10", "--config.eval_every=4", "--config.widths=4"]
-    return folder, run(autoencoder, *flags, *sizes)
+    flags = [f"--optimizer={','.join(NAMES)}", f"--workdir={folder}"]
+    return folder, run(autoencoder, *tiny, *flags, "--config.eval_every=4")
 
 
 def test_each_optimizer_descends_in_its_own_way(compared):
@@ -56,7 +55,7 @@ def test_metrics_and_tensorboard_run_from_the_first_step_to_the_last(
 ):
     folder, results = compared
     rows, board = metrics(folder / name), events(folder / name)
-    steps = [1, 4, 8, 10]
+    steps = [1, 4, 6]
     assert rows == results[name].history
     assert [row["step"] for row in rows] == steps
     losses = {event.step: event.value for event in board.Scalars("loss")}
@@ -86,7 +85,16 @@ def test_compiling_is_not_counted_as_stepping(tiny, monkeypatch):
     assert last["ms_per_step"] == pytest.approx(1000 * last["seconds"] / 6)
 
 
-def test_kfac_learns_the_bundled_digits(capsys):
+@pytest.fixture
+def optimised():
+    """Lets XLA optimise, without which a convolution's steps are ten times slower."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+def test_kfac_learns_the_bundled_digits(capsys, optimised):
     result = run(mnist, "--steps=60", "--config.batch_size=32")["kfac"]
 
     shown, progress = capsys.readouterr()

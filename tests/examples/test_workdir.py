@@ -6,6 +6,8 @@ from commands import run
 from examples import autoencoder, mnist, workdir
 from examples.errors import UserError
 
+pytestmark = pytest.mark.usefixtures("unplotted")
+
 
 def snapshot(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
