@@ -69,9 +69,8 @@ def plot(races: list[dict[str, Any]], path: Path) -> None:
         panel.set_xscale("log", base=2)
         panel.set_xlim(min(panel.get_xlim()[0], 0.7), 1.4 * panel.get_xlim()[1])
         panel.xaxis.set_major_formatter("{x:g}")
-        panel.set_yticks(
-            range(len(races)), map(_tables.name_of, races), parse_math=False
-        )
+        names = [_tables.name_of(record) for record in races]
+        panel.set_yticks(range(len(races)), names, parse_math=False)
         panel.invert_yaxis()
         panel.set_xlabel("times sooner, in seconds (under 1, we lose)")
         figure.legend(loc="outside upper center", ncols=3, frameon=False)
@@ -95,15 +94,16 @@ def from_settings(path: Path) -> dict[str, Any]:
                     row["step_seconds"] = pace
                 else:
                     row["runs"] = [best | {"seed": 0, "seconds": steps * pace}]
+        devices = " and ".join(dict.fromkeys(x["device"] for x in section["machines"]))
         records[name] = {
             "race": name,
             "from_settings": True,
             "size": path.stem,
-            "metric": "job's own",
+            "metric": "job's own metric",
             "source": section["source"],
             "steps": steps,
             "command": shlex.join(["python", "-m", "benchmarks.report", *sys.argv[1:]]),
-            "machine": section["machines"][-1],
+            "machine": section["machines"][-1] | {"device": devices},
             "optimizers": rows,
         }
     return records

@@ -34,6 +34,8 @@ def table(rows: dict[str, Row], heading: str) -> str:
 
 def plot(histories: dict[str, list[Row]], columns: Sequence[str], path: Path) -> None:
     """Plots the size of each column against steps and against seconds."""
+    from matplotlib.ticker import LogFormatter
+
     with drawing(path, size=(10, 7)) as figure:
         grid = figure.subplots(len(columns), 2, sharex="col", sharey="row")
         for panels, y in zip(grid, columns):
@@ -43,6 +45,8 @@ def plot(histories: dict[str, list[Row]], columns: Sequence[str], path: Path) ->
                     panel.plot(xs, ys, ".-", label=name, color=COLOURS.get(name))
                 if any(0 < v < math.inf for a in panel.lines for v in a.get_ydata()):
                     panel.set_yscale("log")
+                    panel.yaxis.set_major_formatter("{x:g}")
+                    panel.yaxis.set_minor_formatter(LogFormatter())
                 panel.set(xlabel=x, ylabel=y.replace("_", " "))
                 panel.grid(alpha=0.3, which="both")
                 panel.label_outer()

@@ -38,6 +38,8 @@ class PaiNN(nn.Module):
         distances, directions, weights = jax.vmap(neighbours)(positions)
         r = distances[..., None]
         basis = jnp.sin(r * np.pi / CUTOFF * np.arange(1, 21, dtype=np.float32)) / r
+        # Messages are divided by about the usual number of neighbours.
+        weights /= species.shape[1] / 2
         s = nn.Embed(SPECIES, self.width, name="species")(species)
         v = jnp.zeros((*positions.shape, self.width))
         for _ in range(self.layers):
@@ -120,7 +122,7 @@ def load(size: str, paths: Paths) -> Job:
         metric="decimal logarithm of the test loss",
         source=f"{count:,} simulated clusters of {atoms} atoms",
         steps=steps,
-        rate=2e-3 if size == "full" else 16e-3,
+        rate=4e-3 if size == "full" else 16e-3,
         weight_decay=1e-3,
         clip=1.0,
         edges=("species", "head"),

@@ -101,7 +101,7 @@ def load(size: str, paths: Paths) -> Job:
         held_out=lambda data, rows: utterances(data, jax.random.key(rows[0])),
         count=32 * batch,
         steps=steps,
-        rate=4e-3 if size == "full" else 16e-3,
+        rate=2e-3 if size == "full" else 16e-3,
         weight_decay=0.01,
         clip=1.0,
         edges=("stem", "depth", "head"),
