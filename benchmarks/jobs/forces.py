@@ -122,7 +122,7 @@ def load(size: str, paths: Paths) -> Job:
         metric="decimal logarithm of the test loss",
         source=f"{count:,} simulated clusters of {atoms} atoms",
         steps=steps,
-        rate=4e-3 if size == "full" else 16e-3,
+        rate=4e-3 if size == "full" else 32e-3,
         weight_decay=1e-3,
         clip=1.0,
         edges=("species", "head"),
