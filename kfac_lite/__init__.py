@@ -4,12 +4,13 @@ from kfac_lite import accumulators, baselines, linalg, losses, parallel, summari
 from kfac_lite._curvature.curvature import Curvature
 from kfac_lite._curvature.estimate import estimate_curvature
 from kfac_lite._curvature.products import ggn_vector_product, hessian_vector_product
-from kfac_lite._optimizer.adaptive import adaptive_kfac
-from kfac_lite._optimizer.description import Description, describe
+from kfac_lite._optimizer.describe import Description, describe
 from kfac_lite._optimizer.diagnostics import Diagnostics, diagnostics
-from kfac_lite._optimizer.migration import restore
+from kfac_lite._optimizer.exact.adaptive import adaptive_kfac
+from kfac_lite._optimizer.exact.gauss_newton import gauss_newton
+from kfac_lite._optimizer.kfac import kfac, scale_by_kfac
+from kfac_lite._optimizer.state.restoring import restore
 from kfac_lite._optimizer.train_state import TrainState
-from kfac_lite._optimizer.transforms import kfac, scale_by_kfac
 
 __all__ = [
     "Curvature",
@@ -22,6 +23,7 @@ __all__ = [
     "describe",
     "diagnostics",
     "estimate_curvature",
+    "gauss_newton",
     "ggn_vector_product",
     "hessian_vector_product",
     "kfac",

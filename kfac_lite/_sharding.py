@@ -34,6 +34,34 @@ def automatic(function: Callable[..., Any], *args: Any, like: Any = None) -> Any
         )(*args)
 
 
+def explicit_again(first: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Returns a decorator that undoes `automatic`, for a function that is called in it.
+
+    That function's first argument is sharded as `first` is now. Its other arguments and
+    its results are replicated.
+    """
+    mesh = mesh_of(first)
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, first)
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        if mesh is None or not mesh.explicit_axes:
+            return function
+        return lambda *args: jax.sharding.explicit_axes(
+            function,
+            axes=mesh.explicit_axes,
+            in_sharding=(specs, *jax.tree.map(lambda _: PartitionSpec(), args[1:])),
+        )(*args)
+
+    return decorate
+
+
+def move(tree: Any, shardings: Any) -> Any:
+    """Gives arrays these shardings, on an explicit mesh or an automatic one."""
+    explicit = jax.tree.leaves(shardings)[0].mesh.are_all_axes_explicit
+    how = jax.sharding.reshard if explicit else jax.lax.with_sharding_constraint
+    return how(tree, shardings)
+
+
 def is_sharded(tree: Any) -> bool | None:
     """Returns whether any array is cut up over devices, or None if that cannot be seen.
 
@@ -70,6 +98,18 @@ def reshard_like(x: Any, like: Any) -> Any:
     if own.spec == wanted.spec or not wanted.mesh.explicit_axes:
         return x
     return jax.sharding.reshard(x, wanted)
+
+
+def replicated(tree: Any) -> Any:
+    """On an explicit mesh, gives every device all of each array."""
+
+    def one(x: Any) -> Any:
+        sharding = jax.typeof(x).sharding
+        if not sharding.mesh.explicit_axes:
+            return x
+        return jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec()))
+
+    return jax.tree.map(one, tree)
 
 
 def shard_like(tree: Any, like: Any) -> Any:

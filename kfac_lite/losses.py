@@ -75,7 +75,14 @@ def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
 
 
 def squared_error(predictions: ArrayLike, targets: ArrayLike | None = None) -> Array:
-    """`optax.squared_error`, marked as a Gaussian likelihood of variance 1/2."""
+    """`optax.squared_error`, marked as a Gaussian likelihood of variance 1/2.
+
+    Unlike Optax's it also takes complex numbers, and gives their squared distance.
+    """
+    given = [x for x in (predictions, targets) if x is not None]
+    if any(map(jnp.iscomplexobj, given)):
+        real, imag = (squared_error(*map(part, given)) for part in (jnp.real, jnp.imag))
+        return real + imag
     loss = optax.squared_error(predictions, targets)
     # Marking the residual keeps the curvature right where the targets are learned.
     residual = predictions if targets is None else jnp.subtract(predictions, targets)

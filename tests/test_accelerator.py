@@ -10,7 +10,6 @@ from toys import assert_close, normal
 import kfac_lite
 from kfac_lite import losses
 from kfac_lite._blocks.base import Factor, second_moment
-from kfac_lite._optimizer import preconditioners
 from kfac_lite.linalg import _sharing
 
 
@@ -39,7 +38,7 @@ def test_the_default_step_in_half_precision_follows_its_formula(monkeypatch, cos
     monkeypatch.setattr(
         jax.lax, "platform_dependent", lambda *args, default, **_: default(*args)
     )
-    monkeypatch.setattr(preconditioners, "LAUNCH_COST", cost)
+    monkeypatch.setattr(_sharing, "LAUNCH_COST", cost)
     x, mixing = normal(400, 12) * np.arange(1, 13) / 9, normal(20, 20, seed=1) / 4
     params = {"a": normal(12, 20), "b": normal(12, 20, seed=2), "head": normal(20, 20)}
     params["c"] = normal(12, 40, seed=3)

@@ -405,14 +405,21 @@ def test_a_layer_is_followed_through(name):
 @pytest.mark.skipif("jax_remat3" not in jax.config.values, reason="It is a newer flag.")
 def test_a_layer_is_followed_through_jaxs_new_remat():
     before = jax.config.values["jax_remat3"]
+    params, x = {"w": normal(3, 2), "b": normal(2)}, normal(5, 3)
+
+    def loss_fn(p, x):
+        layer = jax.checkpoint(lambda p, x: x @ checkpoint_name(p["w"], "w") + p["b"])
+        return losses.l2_loss(layer(p, x)).mean()
+
     jax.config.update("jax_remat3", True)
     try:
-        layer = jax.checkpoint(lambda p, x: x @ checkpoint_name(p["w"], "w") + p["b"])
-        assert_is_hessian(
-            layer, {"w": normal(3, 2), "b": normal(2)}, normal(5, 3), "dense"
-        )
+        kinds = kfac_lite.describe(loss_fn, params, x).blocks
+        got = exact(loss_fn, params, x).to_dense()
     finally:
         jax.config.update("jax_remat3", before)
+    rows = np.hstack([np.ones((5, 1)), x])
+    assert kinds == {"b": "dense", "w": "dense"}
+    assert_close(got, np.kron(rows.T @ rows / 10, np.eye(2)), 1e-9)
 
 
 @pytest.mark.parametrize("sizes", [(3, 4, 2), (6, 0, 1)])

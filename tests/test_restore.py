@@ -17,7 +17,7 @@ from flax import serialization, traverse_util
 from released_runs import ENDS_AT, SAVED_AT
 
 import kfac_lite
-from kfac_lite._optimizer import budget
+from kfac_lite._optimizer.plan import budget
 
 pytestmark = pytest.mark.filterwarnings("ignore:These matrices", "ignore:Sharding info")
 FORMAT_1 = Path(__file__).parent / "state_format_1"
@@ -182,7 +182,7 @@ def test_a_kernels_factor_for_each_axis_is_folded_into_their_product(
 ):
     """The samples are of the swap. In one, the factor of axis 2 is a diagonal."""
     stored, own = read("convolution")[sample], {"conv": jnp.ones((2, 2, 15, 12))}
-    monkeypatch.setattr(budget, "_SMALL_MODEL", 0)
+    monkeypatch.setattr(budget, "_LEAST_BYTES", 0)
     tx = kfac_lite.scale_by_kfac(max_factor_size=limit)
     state = kfac_lite.restore(tx.init(own), stored)
     old, new = stored["estimates"]["factors"]["conv"], state.estimates.factors["conv"]

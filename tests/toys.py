@@ -103,8 +103,9 @@ def train(tx, steps=10, params=None, batch=None, loss_fn=loss, state=None, full=
 
 
 def flat(tree):
-    leaves = [np.asarray(x, np.float64).ravel() for x in jax.tree.leaves(tree)]
-    return np.concatenate(leaves)
+    leaves = [np.asarray(x).ravel() for x in jax.tree.leaves(tree)]
+    wide = complex if any(map(np.iscomplexobj, leaves)) else float
+    return np.concatenate([x.astype(wide) for x in leaves])
 
 
 def is_finite(tree):

@@ -14,7 +14,7 @@ from kfac_lite._blocks.dense import Dense
 from kfac_lite._blocks.diagonal import Diagonal
 from kfac_lite._blocks.embedding import Embedding
 from kfac_lite._blocks.scale_and_shift import ScaleAndShift
-from kfac_lite._blocks.tnt import Tnt
+from kfac_lite._blocks.tnt import FoldedTnt, Tnt
 from kfac_lite._tracing import parameters
 from kfac_lite._tracing.layers import Layer
 
@@ -38,9 +38,13 @@ def factor_limit(max_factor_size: Any) -> int:
 
 
 def build(
-    layers: Sequence[Layer], params: Any, limit: int | None
+    layers: Sequence[Layer], params: Any, limit: int | None, as_matrices: bool = False
 ) -> dict[Block, Layer]:
-    """Returns a block for each layer, named after its kernel."""
+    """Returns a block for each layer, named after its kernel.
+
+    Args:
+        as_matrices: Whether a `tnt` block has two factors however many axes it has.
+    """
     names, leaves = parameters.names(params), jax.tree.leaves(params)
     counts = collections.Counter(layer.leaf for layer in layers)
     seen: collections.Counter[int] = collections.Counter()
@@ -50,11 +54,14 @@ def build(
         name = names[i] if counts[i] == 1 else f"{names[i]}[{seen[i]}]"
         seen[i] += 1
         shape, dtype = jnp.shape(leaves[i]), wide_dtype(leaves[i])
+        if layer.kernel and layer.kernel.imag:
+            dtype = jnp.promote_types(dtype, jnp.complex64)
         places, terms = (
             (layer.kernel, layer.bias),
             len({x.term for x in layer.uses}) or 1,
         )
-        blocks[KINDS[layer.kind](name, i, shape, *places, limit, dtype, terms)] = layer
+        kind = FoldedTnt if as_matrices and layer.kind == "tnt" else KINDS[layer.kind]
+        blocks[kind(name, i, shape, *places, limit, dtype, terms)] = layer
     return blocks
 
 

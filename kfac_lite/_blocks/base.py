@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from kfac_lite._blocks import kronecker
 from kfac_lite._tracing.layout import Layout
 from kfac_lite._tracing.records import Use
+from kfac_lite.linalg._common import abs_square
 
 # By name, each in the shape that its `Factor` gives.
 Factors = dict[str, Array]
@@ -91,6 +92,14 @@ class Block:
             for side, width in itertools.zip_longest(self.sides, self.widths)
         )
 
+    @property
+    def share(self) -> float:
+        """What a sum of squared cotangents is multiplied by, to give the curvature.
+
+        The square of a complex cotangent counts both directions of the complex plane.
+        """
+        return 0.5 if self.is_complex else 1.0
+
     def is_wide(self, size: int) -> bool:
         return self.limit is not None and size > self.limit
 
@@ -105,7 +114,16 @@ class Block:
     @property
     def leaves(self) -> tuple[int, ...]:
         """The indices of the parameters that it covers, in whole or in part."""
-        return (self.leaf, self.bias.leaf) if self.bias else (self.leaf,)
+        parts = (part.leaf for place in self._places for part in place.parts)
+        return tuple(dict.fromkeys((self.leaf, *parts)))
+
+    @property
+    def _places(self) -> list[Layout]:
+        return [place for place in (self.kernel, self.bias) if place]
+
+    @property
+    def is_complex(self) -> bool:
+        return jnp.issubdtype(self.dtype, jnp.complexfloating)
 
     @property
     def stack(self) -> int:
@@ -132,8 +150,7 @@ class Block:
         """Returns the block's entries of a gradient, as ``(stack, *dims)``."""
         if self.kernel is None:
             return lay_out(leaves[self.leaf].reshape(1, *self.dims).astype(self.dtype))
-        places = [place for place in (self.kernel, self.bias) if place]
-        parts = [lay_out(place.take(leaves[place.leaf])) for place in places]
+        parts = [lay_out(place.read(leaves)) for place in self._places]
         return jnp.concatenate(parts, axis=1, dtype=self.dtype)
 
     def put(
@@ -143,11 +160,10 @@ class Block:
         if self.kernel is None:
             leaves[self.leaf] = x.reshape(self.shape)
             return
-        parts = x[:, : self.inputs], x[:, self.inputs :]
-        for place, part in zip((self.kernel, self.bias), parts):
-            if place:
-                i = place.leaf
-                leaves[i] = place.add(part, leaves.get(i), shapes[i])
+        for place, part in zip(
+            self._places, (x[:, : self.inputs], x[:, self.inputs :])
+        ):
+            place.write(part, leaves, shapes)
 
     def zeros(self) -> Factors:
         """Returns the sums over no rows."""
@@ -167,7 +183,7 @@ class Block:
     def measure_gradient(
         self, gradient: Array, precision: jax.lax.PrecisionLike
     ) -> Factors:
-        """Returns the sums for one gradient of the parameter."""
+        """Returns the sums for one gradient of the parameter, as `jax.grad` has it."""
         raise NotImplementedError
 
     def finish(self, sums: Factors) -> tuple[Factors, Array]:
@@ -180,13 +196,14 @@ def second_moment(
 ) -> Array:
     """Sums those outer products of ``(stack, rows, n)`` that `factor` keeps.
 
+    The first row of each product is conjugated, so that a complex factor is Hermitian.
     The sums have `dtype`. Products of bfloat16 numbers are exact in float32, so such
     rows are multiplied as they are.
     """
     if factor.diagonal or (rows.dtype, dtype) != (jnp.bfloat16, jnp.float32):
         rows = rows.astype(dtype)
     if factor.diagonal:
-        return jnp.square(rows).sum(1)
+        return abs_square(rows).sum(1).astype(dtype)
     spec = "sri,srj->sij"
     if factor.width:
         padding = [(0, 0), (0, 0), (0, -rows.shape[2] % factor.width)]
@@ -195,5 +212,5 @@ def second_moment(
         )
         spec = "srpi,srpj->spij"
     return jnp.einsum(
-        spec, rows, rows, precision=precision, preferred_element_type=dtype
+        spec, rows.conj(), rows, precision=precision, preferred_element_type=dtype
     )

@@ -22,17 +22,36 @@ class Conv(Dense):
     kind = "conv"
 
     def sum_rows(self, function: RowFunction, use: Use, other: Array, g: Array) -> Any:
+        rows_of, lines, entries = self._by_lines(use, other, g)
+
+        def mean_over_lines(chunk: tuple[Array, Array]) -> Any:
+            sums = function(*rows_of(*chunk), None)
+            return jax.tree.map(lambda x: x / len(chunk[0]), sums)
+
+        chunk_size = max(dense.ENTRIES_AT_ONCE // entries, 1)
+        means = accumulators.mean_over_chunks(mean_over_lines, lines, chunk_size)
+        return jax.tree.map(lambda mean: mean * len(lines[0]), means)
+
+    def rows(self, use: Use, other: Array, g: Array) -> tuple[Array, Array]:
+        rows_of, lines, _ = self._by_lines(use, other, g)
+        a, g = rows_of(*lines)
+        return self.augmented(use, a), g.astype(self.dtype)
+
+    def _by_lines(
+        self, use: Use, x: Array, g: Array
+    ) -> tuple[Any, tuple[Array, Array], int]:
+        """Returns a function from some lines to their rows, the lines, and their size.
+
+        A line is one position on the first spatial axis of one example. It is given as
+        its number and its cotangents.
+        """
         params = use.eqn.params
         image_spec, kernel_spec, output_spec = params["dimension_numbers"]
-        x = other.transpose(convolution.image_order(image_spec))
+        x = convolution.padded(
+            use.eqn, x.transpose(convolution.image_order(image_spec))
+        )
         g = g.transpose(convolution.image_order(output_spec))
         window = [shape_of(use.eqn.invars[1])[i] for i in kernel_spec[2:]]
-        if not window:
-            return function(
-                _by_group(x, use.groups, 0), _by_group(g, use.groups, 0), None
-            )
-
-        x = convolution.padded(use.eqn, x)
         # For each spatial axis, where each position's window reads.
         reads = [
             stride * np.arange(positions)[:, None] + dilation * np.arange(size)
@@ -40,29 +59,22 @@ class Conv(Dense):
                 g.shape[1:], window, params["window_strides"], params["rhs_dilation"]
             )
         ]
+        if not window:
+            x, g, reads = x[:, None], g[:, None], [np.zeros((1, 1), int)]
 
-        # A line is one position on the first spatial axis of one example.
-        def mean_over_lines(chunk: tuple[Array, Array]) -> Any:
-            lines, g = chunk
+        def rows_of(lines: Array, g: Array) -> tuple[Array, Array]:
             example, position = jnp.divmod(lines, len(reads[0]))
             a = x.at[example[:, None], jnp.asarray(reads[0])[position]].get(mode="clip")
             for i, read in enumerate(reads[1:]):
                 a = jnp.moveaxis(
                     jnp.take(a, read, 2 * i + 2, mode="clip"), 2 * i + 2, i + 1
                 )
-            sums = function(
-                _by_group(a, use.groups, len(window)), _by_group(g, use.groups, 0), None
-            )
-            return jax.tree.map(lambda s: s / len(lines), sums)
+            a = _by_group(a, use.groups // use.members, len(reads))
+            return self.as_own_rows(use, a, _by_group(g, use.groups, 0))
 
         g = jax.lax.collapse(g, 0, 2)
-        line = math.prod(g.shape[1:-1]) * math.prod(window) * x.shape[-1]
-        means = accumulators.mean_over_chunks(
-            mean_over_lines,
-            (jnp.arange(len(g)), g),
-            max(dense.ENTRIES_AT_ONCE // line, 1),
-        )
-        return jax.tree.map(lambda mean: mean * len(g), means)
+        entries = math.prod(g.shape[1:-1]) * math.prod(window) * x.shape[-1]
+        return rows_of, (jnp.arange(g.shape[0]), g), entries
 
 
 def _by_group(x: Array, groups: int, window_axes: int) -> Array:

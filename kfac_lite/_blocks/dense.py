@@ -11,7 +11,7 @@ from kfac_lite import accumulators, linalg
 from kfac_lite._blocks import kronecker
 from kfac_lite._blocks.base import Block, Factor, Factors, second_moment
 from kfac_lite._tracing.records import Use
-from kfac_lite.linalg._common import nonzero
+from kfac_lite.linalg._common import abs_square, matmul, nonzero
 
 RowFunction = Callable[[Array, Array, Array | None], Any]
 
@@ -55,11 +55,36 @@ class Dense(Block):
             a, g = use.inputs(other), use.outputs(g)
         else:
             a, g, partner = use.inputs(other[0]), use.outputs(g), other[1]
-            a, g = (a @ partner, g) if use.follows_partner else (a, g @ partner.mT)
-        if jnp.iscomplexobj(a):  # A real kernel acts on the two parts separately.
-            a, g = (jnp.concatenate([x.real, x.imag], 1) for x in (a, g))
+            if use.follows_partner:
+                a = matmul(a, partner)
+            else:
+                g = matmul(g, partner.mT)
+        a, g = self.as_own_rows(use, a, g)
         # Where the kernel is used transposed, the cotangents meet its inputs' axis.
         return function(g, a, None) if use.transposed else function(a, g, None)
+
+    def rows(self, use: Use, other: Any, g: Array) -> tuple[Array, Array]:
+        """Returns the rows a and g of one call, whose gradient is the sum of ``a gᵀ``."""
+        a, g = self.sum_rows(lambda a, g, _: (a, g), use, other, g)
+        return self.augmented(use, a), g.astype(self.dtype)
+
+    def as_own_rows(self, use: Use, a: Array, g: Array) -> tuple[Array, Array]:
+        """Gives each member the rows that it shares, and a real kernel real rows."""
+        a = a.repeat(use.members, 0) if use.members > 1 else a
+        if self.is_complex or not (jnp.iscomplexobj(a) or jnp.iscomplexobj(g)):
+            return a, g
+        if not jnp.iscomplexobj(a):
+            return a, (g * use.piece.scale / abs(use.piece.scale)).real
+        # The gradient is the real part of a gᵀ, which is a sum over two real rows.
+        a, g = a * use.piece.scale / abs(use.piece.scale), g + 0j
+        return jnp.concatenate([a.real, -a.imag], 1), jnp.concatenate(
+            [g.real, g.imag], 1
+        )
+
+    def scale_of(self, use: Use) -> complex:
+        """What the use multiplies the kernel by. Real rows hold its phase already."""
+        scale = use.piece.scale
+        return abs(scale) if scale.imag and not self.is_complex else scale
 
     def measure(
         self, use: Use, other: Any, g: Array, precision: jax.lax.PrecisionLike
@@ -86,12 +111,12 @@ class Dense(Block):
 
         def squares(x: Array, name: str) -> Array:
             x = linalg.kron_multiply(
-                [None, bases.get(name)], x, transpose=True, precision=precision
+                [None, bases.get(name)], x.conj(), transpose=True, precision=precision
             )
-            return jnp.square(x)
+            return abs_square(x).astype(self.dtype)
 
         def sums(a: Array, g: Array, mask: Array | None) -> Array:
-            g_squares = squares(g.astype(self.dtype), "G")
+            g_squares = self.share * squares(g.astype(self.dtype), "G")
             return self._pair_squares(use, a, squares, g_squares, precision)
 
         return self.sum_rows(sums, use, other, g)
@@ -99,15 +124,15 @@ class Dense(Block):
     def finish(self, sums: Any) -> tuple[Factors, Array]:
         terms = []
         for term in sums:
-            rows = jnp.maximum(term["rows"], 1)
+            rows = jnp.maximum(term["rows"].real, 1)
             a = {k: x / kronecker.each(rows, x) for k, x in term.items() if k[0] == "A"}
-            terms.append(a | {"G": term["G"]})
-        weight = jnp.asarray(sum(term["rows"].mean() for term in sums))
+            terms.append(a | {"G": term["G"] * self.share})
+        weight = jnp.asarray(sum(term["rows"].real.mean() for term in sums))
         return terms[0] if len(terms) == 1 else _merge(terms), weight
 
     def augmented(self, use: Use, a: Array) -> Array:
         """Returns the rows that the block's matrix, bias included, is applied to."""
-        a = a.astype(self.dtype) * use.piece.scale
+        a = a.astype(self.dtype) * self.scale_of(use)
         if self.bias is None:
             return a
         one = use.bias.scale if use.bias else 0
@@ -116,11 +141,13 @@ class Dense(Block):
     def _input_moment(
         self, use: Use, a: Array, precision: jax.lax.PrecisionLike
     ) -> Factors:
-        factor, scale = self.factors[0], use.piece.scale
+        factor, scale = self.factors[0], self.scale_of(use)
         if self.bias is not None and not factor.full:
             rows = self.augmented(use, a)
             return {"A": second_moment(rows, factor, self.dtype, precision)}
-        moment = {"A": second_moment(a, factor, self.dtype, precision) * scale**2}
+        moment = {
+            "A": second_moment(a, factor, self.dtype, precision) * abs(scale) ** 2
+        }
         if self.bias is None:
             return moment
         # The bias is measured apart: a column of ones would misalign the product.

@@ -3,10 +3,10 @@
 import math
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from kfac_lite._blocks.base import Block, Factor, Factors
+from kfac_lite.linalg._common import abs_square
 
 
 class Diagonal(Block):
@@ -20,4 +20,5 @@ class Diagonal(Block):
     def measure_gradient(
         self, gradient: Array, precision: jax.lax.PrecisionLike
     ) -> Factors:
-        return {"diagonal": jnp.square(self.take({self.leaf: gradient}))}
+        squares = self.share * abs_square(self.take({self.leaf: gradient}))
+        return {"diagonal": squares.astype(self.dtype)}

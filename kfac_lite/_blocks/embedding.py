@@ -16,7 +16,7 @@ from kfac_lite._tracing.records import Use
 
 
 class Embedding(Dense):
-    """A row's input is its word's number; the one-hot rows are never built."""
+    """A row's input is its word's number, and its factors need no one-hot rows."""
 
     kind = "embedding"
     entrywise = True
@@ -51,6 +51,10 @@ class Embedding(Dense):
         rows = dataclasses.replace(use.outputs, shape=found.shape)
         return function(rows(found)[..., 0], use.outputs(g), None)
 
+    def augmented(self, use: Use, a: Array) -> Array:
+        one_hot = a if use.kind == "dense" else jax.nn.one_hot(a, self.inputs)
+        return super().augmented(use, one_hot)
+
     def _input_moment(
         self, use: Use, a: Array, precision: jax.lax.PrecisionLike
     ) -> Factors:
@@ -72,4 +76,4 @@ class Embedding(Dense):
 
     def _sum_by_word(self, use: Use, words: Array, values: Array) -> Array:
         total = jax.vmap(lambda v, i: jax.ops.segment_sum(v, i, self.dims[0]))
-        return total(values, words) * use.piece.scale**2
+        return total(values, words) * abs(use.piece.scale) ** 2

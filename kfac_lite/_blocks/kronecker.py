@@ -12,10 +12,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from kfac_lite import _sharding, linalg
+from kfac_lite.linalg._common import adjoint
 
 # The name of A's last row, where that belongs to a bias and is stored by itself. What
 # is left of A is as wide as the kernel, and so divides among as many devices as that
@@ -31,13 +31,14 @@ def with_bias(factors: Mapping[str, Any], numpy: Any = jnp) -> dict[str, Any]:
     """Puts the row of the bias back into A."""
     whole = dict(factors)
     if (row := whole.pop(BIAS, None)) is not None:
-        upper = numpy.concatenate([whole["A"], row[..., :-1, None]], axis=-1)
+        upper = numpy.concatenate([whole["A"], row[..., :-1, None].conj()], axis=-1)
         whole["A"] = numpy.concatenate([upper, row[..., None, :]], axis=-2)
     return whole
 
 
 def diagonal(factor: Array) -> Array:
     """Returns ``(stack, n)``. For a split factor, that includes its padding."""
+    factor = factor.real
     if factor.ndim == 2:
         return factor
     size = factor.shape[-1]
@@ -65,18 +66,14 @@ def traces(factors: Mapping[str, Array]) -> dict[str, Array]:
     """Returns the trace of each of a layer's stored factors."""
     found = {name: trace(x) for name, x in factors.items() if name != BIAS}
     if BIAS in factors:
-        found["A"] += factors[BIAS][:, -1]
+        found["A"] += factors[BIAS][:, -1].real
     return found
 
 
-def pad_with_identity(factor: Array, sizes: np.ndarray) -> Array:
-    """Puts ones on the diagonal of the zeros that follow each factor's true size."""
-    lead = factor.shape if factor.ndim == 2 else factor.shape[:-1]
-    if (sizes == math.prod(lead[1:])).all():
-        return factor
-    padding = (jnp.arange(math.prod(lead[1:]))[None] >= sizes[:, None]).reshape(lead)
+def with_ones(factor: Array, where: Array) -> Array:
+    """Sets the entries of the diagonals that `where` picks to 1."""
     return jnp.where(
-        padding if factor.ndim == 2 else padding[..., None] & _eye(factor), 1, factor
+        where if factor.ndim == 2 else where[..., None] & _eye(factor), 1, factor
     )
 
 
@@ -111,6 +108,15 @@ def multiply(
             before = math.prod(x.shape[1 : axis + 1])
             pieces = x.reshape(len(x), before, *factor.shape[1:3], -1)
             spec = f"sp{'ji' if transpose else 'ij'},sbpja->sbpia"
+            factor = factor.conj() if transpose else factor
             x = jnp.einsum(spec, factor, pieces, precision=precision).reshape(x.shape)
     full = [f if f is not None and is_full(f) else None for f in factors]
+    if len(full) == 2:  # These need no transposes.
+        left, right = (adjoint(f) if f is not None and transpose else f for f in full)
+        x = x if left is None else jnp.matmul(left, x, precision=precision)
+        return (
+            x
+            if right is None
+            else jnp.einsum("sij,skj->sik", x, right, precision=precision)
+        )
     return linalg.kron_multiply(full, x, transpose=transpose, precision=precision)

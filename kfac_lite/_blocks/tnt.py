@@ -28,7 +28,7 @@ class Tnt(Block):
     def measure_gradient(
         self, gradient: Array, precision: jax.lax.PrecisionLike
     ) -> Factors:
-        x = self.take({self.leaf: gradient})
+        x = self.take({self.leaf: gradient}) * self.share**0.5
         return {
             f.name: second_moment(
                 jnp.moveaxis(x, axis, -1).reshape(1, -1, f.size), f, x.dtype, precision
@@ -51,7 +51,8 @@ class FoldedTnt(Tnt):
 
     @property
     def sides(self) -> tuple[Factor, ...]:
-        axes = super().sides
+        if len(axes := super().sides) == 1:
+            return axes
         rows = squarest_split([axis.size for axis in axes])
 
         def join(axes: Sequence[Factor]) -> Factor:
@@ -59,11 +60,6 @@ class FoldedTnt(Tnt):
             return Factor("_".join(x.name for x in axes), size, self.is_wide(size))
 
         return join(axes[:rows]), join(axes[rows:])
-
-    @property
-    def inputs(self) -> int:
-        # A convolution's inputs are its longer side, whichever comes first.
-        return max(self.dims)
 
 
 def squarest_split(dims: Sequence[int]) -> int:

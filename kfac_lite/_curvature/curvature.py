@@ -16,8 +16,11 @@ from jax.typing import ArrayLike
 from kfac_lite import _blocks, _sharding, linalg, tree
 from kfac_lite._blocks import kronecker
 from kfac_lite._blocks.base import Block, Factors
+from kfac_lite._curvature import mapped
 from kfac_lite._tracing import parameters
 from kfac_lite.linalg._common import (
+    abs_square,
+    adjoint,
     drop_rounding_noise,
     matmul,
     nan_unless,
@@ -32,7 +35,8 @@ class Spectrum(NamedTuple):
     """A block's eigendecomposition.
 
     Attributes:
-        bases: The eigenvectors of each factor that is not diagonal.
+        bases: The eigenvectors of each factor that is not diagonal, or those of the
+            "whole" block if its kernel is mapped.
         values: The eigenvalues, shaped like the block's matrices.
         significant: Whether rounding can tell each of them from zero.
     """
@@ -117,6 +121,13 @@ class Curvature:
     layer. A kernel and its bias are one layer and must get the same: otherwise that is
     an error, or NaN under `jit`. Every method can be differentiated in it.
 
+    A kernel that is rescaled or masked before use has an exact block that is no
+    Kronecker product. Up to 4,096 numbers it is written out. Past that, `multiply` and
+    `solve` work, and the other methods raise an error.
+
+    A complex parameter has a Hermitian block, which acts on the conjugate of what
+    `jax.grad` returns.
+
     ``c * C`` scales the matrix, for example from a mean loss to a sum.
 
     The eigendecomposition is computed when it is first needed, and then kept by this
@@ -127,6 +138,8 @@ class Curvature:
     _factors: dict[str, Factors]
     # For EKFAC, each block's bases and its measured eigenvalues.
     _eigenbases: dict[str, tuple[Factors, Array]]
+    # For each mapped kernel, the map's `jax.vjp`.
+    _maps: dict[str, Any]
     _examples: Array
     _space: Space = dataclasses.field(metadata={"static": True})
 
@@ -169,16 +182,17 @@ class Curvature:
 
     def solve(self, v: Any, damping: Any) -> Any:
         r"""Returns $(C + \lambda I)^{-1} v$."""
-        return self.power(v, -1.0, damping)
+        dampings = self._space.dampings(damping)
+        return _power(self, self._spectra(), v, None, dampings)
 
     def power(self, v: Any, exponent: ArrayLike, damping: Any) -> Any:
         r"""Returns $(C + \lambda I)^p v$."""
         dampings = self._space.dampings(damping)
-        return _power(self._space, self._spectra(), v, exponent, dampings)
+        return _power(self, self._spectra(), v, exponent, dampings)
 
     def eigenvalues(self) -> Array:
         """Returns all the eigenvalues in one flat array, ascending."""
-        values = [spectrum.values.ravel() for spectrum in self._spectra().values()]
+        values = [spectrum.values.ravel() for spectrum in self._counted().values()]
         return jnp.sort(jnp.concatenate(values))
 
     def diagonal(self) -> Any:
@@ -187,19 +201,19 @@ class Curvature:
 
     def trace(self) -> Array:
         r"""Returns $\operatorname{tr} C$."""
-        traces = (
-            self._eigenbases[name][1].sum()
-            if name in self._eigenbases
-            else jnp.sum(math.prod(map(kronecker.trace, each.values())))
-            for name, each in self._factors.items()
-        )
-        return jnp.asarray(sum(traces))
+        total = jnp.zeros(())
+        for block in self._space.blocks:
+            if block.name in self._maps or block.name in self._eigenbases:
+                diagonal = self._diagonal(block)
+                total += (diagonal.real + diagonal.imag).sum()
+            else:
+                traces = map(kronecker.trace, self._factors[block.name].values())
+                total += _counting(block) * jnp.sum(math.prod(traces))
+        return total
 
     def logdet(self, damping: Any) -> Array:
         r"""Returns $\log\det(C + \lambda I)$, which is −inf if it is singular."""
-        dampings = self._space.dampings(damping)
-        spectra = {name: x._replace(bases={}) for name, x in self._spectra().items()}
-        return _logdet(spectra, dampings)
+        return _logdet(self._counted(), self._space.dampings(damping))
 
     def sample(self, key: Array, damping: Any) -> Any:
         r"""Draws from $\mathcal N(0, (C + \lambda I)^{-1})$."""
@@ -239,6 +253,46 @@ class Curvature:
             )
         return _average(self, other)
 
+    def _operator(self, block: Block) -> mapped.Operator:
+        """Returns the product with one block."""
+
+        def multiply(x: Array) -> Array:
+            if block.name in self._eigenbases:
+                bases, values = self._eigenbases[block.name]
+                return linalg.kron_eigen_multiply(_bases(block, bases), values, x)
+            return kronecker.multiply(_bases(block, self._factors[block.name]), x)
+
+        pull = self._maps.get(block.name)
+        return multiply if pull is None else mapped.around(pull, multiply)
+
+    def _diagonal(self, block: Block) -> Array:
+        """Returns one block's diagonal, as the entries that `Block.put` takes."""
+        if block.name in self._maps:
+            matrices = mapped.dense(block, self._operator(block))
+            found = mapped.unflatten(block, kronecker.diagonal(matrices))
+            return (
+                found
+                if _counting(block) == 2
+                else (found.real + found.imag) * block.share
+            )
+        if block.name in self._eigenbases:
+            bases, values = self._eigenbases[block.name]
+            squares = _bases(block, jax.tree.map(abs_square, bases))
+            found = linalg.kron_multiply(squares, values)
+        else:
+            factors = _bases(block, self._factors[block.name])
+            found = kronecker.outer([*map(kronecker.diagonal, factors)])
+        return found * (1 + 1j) if _counting(block) == 2 else found
+
+    def _counted(self) -> dict[str, Spectrum]:
+        """Returns each block's eigenvalues, as often as the matrix has them."""
+        spectra, found = self._spectra(), {}
+        for block in self._space.blocks:
+            count = 1 if block.name in self._maps else _counting(block)
+            _, *arrays = _spectrum_of(self, block, spectra)
+            found[block.name] = Spectrum({}, *(x.repeat(count, 0) for x in arrays))
+        return found
+
     def _spectra(self) -> dict[str, Spectrum]:
         kept = vars(self)
         if "_source" in kept:
@@ -248,12 +302,12 @@ class Curvature:
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self)):
             if "_concrete" not in kept:
                 with jax.core.eval_context():
-                    kept["_concrete"] = _all_spectra(self._factors, self._eigenbases)
+                    kept["_concrete"] = _all_spectra(self)
             return kept["_concrete"]
         # Tracers belong to the trace that made them.
         trace = get_opaque_trace_state()
         if "_traced" not in kept or kept["_traced"][0] != trace:
-            kept["_traced"] = trace, _all_spectra(self._factors, self._eigenbases)
+            kept["_traced"] = trace, _all_spectra(self)
         return kept["_traced"][1]
 
 
@@ -266,7 +320,7 @@ def decompose(factors: dict[str, Factors]) -> dict[str, Spectrum]:
     for name, pairs in linalg.map_stacked(linalg.eigh, full).items():
         # The names of a block's factors sort in the order of its axes.
         keys = sorted(factors[name], key=lambda key: (len(key), key))
-        values = [pairs[k][0] if k in pairs else factors[name][k] for k in keys]
+        values = [pairs[k][0] if k in pairs else factors[name][k].real for k in keys]
         clean = [
             drop_rounding_noise(x) if k in pairs else x for k, x in zip(keys, values)
         ]
@@ -309,14 +363,33 @@ def _damped(spectrum: Spectrum, damping: Array) -> Array:
     )
 
 
+def _counting(block: Block) -> int:
+    """Returns 2 if the block's complex entries are each a pair of real parameters."""
+    return len(block.kernel.parts) if block.kernel else 1
+
+
 @jax.jit
 @usual_promotion
-def _all_spectra(factors: Any, eigenbases: Any) -> dict[str, Spectrum]:
-    spectra = decompose({k: x for k, x in factors.items() if k not in eigenbases})
+def _all_spectra(curvature: Curvature) -> dict[str, Spectrum]:
+    """Leaves out the mapped blocks that are too large."""
+    eigenbases = dict(curvature._eigenbases)
+    own = eigenbases.keys() | curvature._maps.keys()
+    spectra = decompose({k: x for k, x in curvature._factors.items() if k not in own})
+    for block in (x for x in curvature._space.blocks if x.name in curvature._maps):
+        eigenbases.pop(block.name, None)
+        if mapped.is_small(block):
+            values, basis = linalg.eigh(mapped.dense(block, curvature._operator(block)))
+            eigenbases[block.name] = {"whole": basis}, values
     for name, (bases, values) in eigenbases.items():
-        significant = drop_rounding_noise(values.reshape(len(values), -1)) > 0
-        spectra[name] = Spectrum(bases, values, significant.reshape(values.shape))
+        significant = drop_rounding_noise(values.real.reshape(len(values), -1)) > 0
+        spectra[name] = Spectrum(bases, values.real, significant.reshape(values.shape))
     return spectra
+
+
+def _spectrum_of(curvature: Curvature, block: Block, spectra: Any) -> Spectrum:
+    if block.name not in spectra:
+        mapped.dense(block, curvature._operator(block))  # This says why.
+    return spectra[block.name]
 
 
 @jax.jit
@@ -328,48 +401,46 @@ def _logdet(spectra: dict[str, Spectrum], dampings: dict[str, Array]) -> Array:
 @usual_promotion
 def _multiply(curvature: Curvature, v: Any) -> Any:
     def multiply(curvature: Curvature, v: Any) -> Any:
-        def one(block: Block, x: Array) -> Array:
-            if block.name in curvature._eigenbases:
-                bases, values = curvature._eigenbases[block.name]
-                return linalg.kron_eigen_multiply(_bases(block, bases), values, x)
-            return kronecker.multiply(_bases(block, curvature._factors[block.name]), x)
-
-        return curvature._space.map_blocks(one, v)
+        return curvature._space.map_blocks(lambda b, x: curvature._operator(b)(x), v)
 
     return _sharding.automatic(multiply, curvature, v, like=v)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit
 @usual_promotion
-def _power(space: Space, spectra: Any, v: Any, exponent: Array, dampings: Any) -> Any:
-    def power(spectra: Any, v: Any, exponent: Array, dampings: Any) -> Any:
+def _power(curvature: Curvature, spectra: Any, v: Any, *numbers: Any) -> Any:
+    """An exponent of None stands for a solve, which needs no spectrum."""
+
+    def power(
+        curvature: Any, spectra: Any, v: Any, exponent: Any, dampings: Any
+    ) -> Any:
         def one(block: Block, x: Array) -> Array:
-            spectrum = spectra[block.name]
-            values = pseudo_power(_damped(spectrum, dampings[block.name]), exponent)
+            damping = dampings[block.name]
+            if exponent is None and block.name not in spectra:
+                return mapped.solve(curvature._operator(block), x, damping)
+            spectrum = _spectrum_of(curvature, block, spectra)
+            values = _damped(spectrum, damping)
+            values = pseudo_power(values, -1.0 if exponent is None else exponent)
+            if "whole" in spectrum.bases:
+                bases, x = [spectrum.bases["whole"]], mapped.flatten(x)
+                return mapped.unflatten(
+                    block, linalg.kron_eigen_multiply(bases, values, x)
+                )
             return linalg.kron_eigen_multiply(_bases(block, spectrum.bases), values, x)
 
-        return space.map_blocks(one, v)
+        return curvature._space.map_blocks(one, v)
 
-    return _sharding.automatic(power, spectra, v, exponent, dampings, like=v)
+    return _sharding.automatic(power, curvature, spectra, v, *numbers, like=v)
 
 
 @jax.jit
 @usual_promotion
 def _diagonal(curvature: Curvature) -> Any:
-    def one(block: Block, _: Array) -> Array:
-        if block.name in curvature._eigenbases:
-            bases, values = curvature._eigenbases[block.name]
-            return linalg.kron_multiply(
-                _bases(block, jax.tree.map(jnp.square, bases)), values
-            )
-        factors = curvature._factors[block.name]
-        return kronecker.outer(
-            [kronecker.diagonal(factors[x.name]) for x in block.factors]
-        )
-
     space = curvature._space
     zeros = (jnp.zeros(leaf.shape, _blocks.wide_dtype(leaf)) for leaf in space.leaves)
-    return space.map_blocks(one, space.treedef.unflatten(zeros))
+    return space.map_blocks(
+        lambda block, _: curvature._diagonal(block), space.treedef.unflatten(zeros)
+    )
 
 
 @jax.jit
@@ -383,10 +454,10 @@ def _average(first: Curvature, second: Curvature) -> Curvature:
     for block in (block for block in first._space.blocks if block.name in spectra):
         bases, projected = spectra[block.name].bases, []
         for old, values in (x._eigenbases[block.name] for x in (first, second)):
-            overlaps = {k: matmul(bases[k].mT, old[k]) ** 2 for k in old}
+            overlaps = {k: abs_square(matmul(adjoint(bases[k]), old[k])) for k in old}
             projected.append(linalg.kron_multiply(_bases(block, overlaps), values))
         eigenbases[block.name] = bases, tree.weighted_sum(projected, weights)
-    return Curvature(factors, eigenbases, total, first._space)
+    return Curvature(factors, eigenbases, first._maps, total, first._space)
 
 
 @jax.jit
@@ -395,11 +466,13 @@ def _to_dense(curvature: Curvature) -> Array:
     sizes = [leaf.size for leaf in space.leaves]
     dtype = functools.reduce(jnp.promote_types, map(_blocks.wide_dtype, space.leaves))
 
-    def row(unit: Array) -> Array:
+    def column(unit: Array) -> Array:
         parts = zip(jax.lax.split(unit, sizes), space.leaves)
         v = space.treedef.unflatten(x.reshape(leaf.shape) for x, leaf in parts)
+        v = jax.tree.map(lambda x, like: x if like else x.real, v, is_complex)
         return jnp.concatenate(
             [x.ravel() for x in jax.tree.leaves(_multiply(curvature, v))]
         )
 
-    return jax.vmap(row)(jnp.eye(sum(sizes), dtype=dtype))
+    is_complex = space.treedef.unflatten(map(jnp.iscomplexobj, space.leaves))
+    return jax.vmap(column, out_axes=1)(jnp.eye(sum(sizes), dtype=dtype))

@@ -1,6 +1,5 @@
 """`estimate_curvature`."""
 
-import operator
 import warnings
 from collections.abc import Hashable
 from typing import Any
@@ -11,13 +10,13 @@ from jax import Array
 
 from kfac_lite import _blocks, _sharding, parallel
 from kfac_lite._blocks import kronecker
-from kfac_lite._curvature import likelihood
+from kfac_lite._curvature import likelihood, mapped
 from kfac_lite._curvature.curvature import Curvature, Space, decompose
 from kfac_lite._curvature.statistics import Pass
 from kfac_lite._tracing import model as tracing
-from kfac_lite._tracing import modules, parameters, subsample
+from kfac_lite._tracing import modules, parameters
 from kfac_lite._tracing.eager import compiled_when_eager
-from kfac_lite._tracing.loss import Loss, LossFn
+from kfac_lite._tracing.loss import Call, Loss, LossFn
 from kfac_lite._tracing.model import Model
 from kfac_lite._tracing.parameters import Packed
 from kfac_lite.linalg._common import choose
@@ -78,25 +77,16 @@ def estimate_curvature(
         params if example_params is None else example_params
     )
     settings = estimator, _blocks.factor_limit(max_factor_size), ekfac, weight_sharing
-    return _estimate(
-        Loss(loss_fn, has_aux, skeleton),
-        (*settings, bound_axes(axis_name)),
-        own,
-        modules.overlay(whole, own),
-        Packed.of(batch),
-        jax.random.key(0) if key is None else key,
+    call = Call(
+        Loss(loss_fn, has_aux, skeleton), modules.overlay(whole, own), Packed.of(batch)
     )
+    key = jax.random.key(0) if key is None else key
+    return _estimate((*settings, bound_axes(axis_name)), call, own, key)
 
 
-@compiled_when_eager("loss", "settings", loss_of=operator.itemgetter("loss"))
-def _estimate(
-    loss: Loss,
-    settings: tuple[Any, ...],
-    own: Any,
-    params: Any,
-    batch: Packed,
-    key: Array,
-) -> Curvature:
+@compiled_when_eager
+def _estimate(settings: tuple[Any, ...], call: Call, own: Any, key: Array) -> Curvature:
+    loss, params, batch = call.loss, call.params, call.batch
     estimator, limit, ekfac, weight_sharing, axes = settings
     params = _sharding.vary(params, _sharding.checked(axes))
     owned = parameters.locate(own, params)
@@ -112,7 +102,7 @@ def _estimate(
         key,
         axes,
         "highest",
-        subsample.examples(batch.arrays),
+        batch.examples,
         weight_sharing == "reduce",
     )
     found = measuring.factors(blocks)
@@ -129,7 +119,12 @@ def _estimate(
         tuple(blocks), treedef, tuple(parameters.names(own)), tuple(shapes), owned
     )
     examples = jnp.asarray(float(parallel.sum(measuring.examples, axes)))
-    return Curvature(factors, eigenbases, examples, space)
+    maps = {
+        block.name: mapped.pullback(block, layer.map, measuring.inputs)
+        for block, layer in blocks.items()
+        if layer.map
+    }
+    return Curvature(factors, eigenbases, maps, examples, space)
 
 
 def _warn_unless_fisher(estimator: str, model: Model, blocks: Any) -> None:

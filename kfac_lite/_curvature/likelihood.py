@@ -71,7 +71,7 @@ def root_weights(
         perturbed = {
             i: x
             for i, x in enumerate(inputs)
-            if jnp.issubdtype(jax.typeof(x).dtype, jnp.floating)
+            if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
         }
     loss, pull = jax.vjp(loss_of, blank_probes(marks, axes), perturbed)
     weights, _ = pull(share(loss, axes))
@@ -120,4 +120,4 @@ def _enumerated(estimator: str, mark: Mark) -> tuple[int, ...]:
     """Returns the trailing axes of the predictions that get a pass for each entry."""
     if estimator == "exact":
         return mark.shape
-    return mark.shape[-2:] if mark.likelihood.elementwise else mark.shape[-1:]
+    return (mark.outputs, 1) if mark.likelihood.elementwise else mark.shape[-1:]

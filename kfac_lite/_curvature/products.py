@@ -1,10 +1,10 @@
 """Exact products with the Hessian and the Gauss-Newton matrix.
 
-They use reverse mode alone, so they pass through `jax.custom_vjp`.
+They use reverse mode alone, so they pass through `jax.custom_vjp`. For a complex
+parameter they follow Optax, whose gradient is the conjugate of what `jax.grad` returns.
 """
 
 import dataclasses
-import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +13,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_lite._curvature import likelihood
+from kfac_lite._likelihoods import GAUSSIAN
 from kfac_lite._tracing import interpreter, parameters
 from kfac_lite._tracing import model as tracing
 from kfac_lite._tracing.eager import compiled_when_eager
-from kfac_lite._tracing.loss import Loss, LossFn
+from kfac_lite._tracing.loss import Call, Loss, LossFn
 from kfac_lite._tracing.model import Model
 from kfac_lite._tracing.parameters import Packed
 
@@ -34,7 +35,9 @@ def hessian_vector_product(
         >>> hessian_vector_product(loss_fn, jnp.ones(2), jnp.arange(2.0), jnp.ones(2))
         Array([0., 2.], dtype=float32)
     """
-    return _hessian_product(Loss(loss_fn, has_aux), params, Packed.of(batch), v)
+    return _hessian_product(
+        (), Call(Loss(loss_fn, has_aux), params, Packed.of(batch)), v
+    )
 
 
 def ggn_vector_product(
@@ -53,19 +56,22 @@ def ggn_vector_product(
         >>> ggn_vector_product(loss_fn, jnp.ones(2), jnp.arange(2.0), jnp.ones(2))
         Array([0., 4.], dtype=float32)
     """
-    return _ggn_product(Loss(loss_fn, has_aux), params, Packed.of(batch), v)
+    return _ggn_product((), Call(Loss(loss_fn, has_aux), params, Packed.of(batch)), v)
 
 
-@compiled_when_eager("loss", loss_of=operator.itemgetter("loss"))
-def _hessian_product(loss: Loss, params: Any, batch: Packed, v: Any) -> Any:
+@compiled_when_eager
+def _hessian_product(_: Any, call: Call, v: Any) -> Any:
+    loss, params, batch = call.loss, call.params, call.batch
     parameters.shapes(params)
     gradient, pull = jax.vjp(lambda p: jax.grad(loss)(p, batch.unpack()), params)
     leaves, treedef = jax.tree.flatten(gradient)
-    return pull(jax.tree.unflatten(treedef, _cast(v, params, leaves)))[0]
+    (product,) = pull(jax.tree.unflatten(treedef, _cast(v, params, leaves)))
+    return jax.tree.map(jnp.conj, product)
 
 
-@compiled_when_eager("loss", loss_of=operator.itemgetter("loss"))
-def _ggn_product(loss: Loss, params: Any, batch: Packed, v: Any) -> Any:
+@compiled_when_eager
+def _ggn_product(_: Any, call: Call, v: Any) -> Any:
+    loss, params, batch = call.loss, call.params, call.batch
     model = tracing.trace(loss, params, batch)
     if not model.priors:
         model.require_marks("`ggn_vector_product`")
@@ -90,12 +96,17 @@ class Linearisation:
         gradient: Returns this device's part of the gradient of all devices' loss.
         push: Maps ``v`` to ``R v``.
         pull: Applies ``Rᵀ``.
+        roots: As in `likelihood.root_weights`.
+        residuals: For a sum of squares, the r whose ``Rᵀ r`` is the gradient. It is only
+            a guess for other Gaussian marks, and zero for the rest.
     """
 
     loss: Array
     gradient: Callable[[], Leaves]
     push: Callable[[Mapping[int, Array]], list[Array]]
     pull: Callable[[list[Array]], Leaves]
+    roots: list[Array]
+    residuals: list[Array]
 
     @classmethod
     def of(
@@ -131,9 +142,16 @@ class Linearisation:
                 likelihood.weigh(root, mark.likelihood.root(z, u)).astype(mark.dtype)
                 for (mark, root, z), u in zip(terms, whitened)
             ]
-            return backward((zeros[0], cotangents))[0]
+            return jax.tree.map(jnp.conj, backward((zeros[0], cotangents))[0])
 
         def gradient() -> Leaves:
-            return backward((likelihood.share(loss, axes), zeros[1]))[0]
+            (found,) = backward((likelihood.share(loss, axes), zeros[1]))
+            return jax.tree.map(jnp.conj, found)
 
-        return cls(loss, gradient, push, pull)
+        residuals = [
+            likelihood.weigh(
+                root, z if mark.likelihood is GAUSSIAN else jnp.zeros_like(z)
+            )
+            for mark, root, z in terms
+        ]
+        return cls(loss, gradient, push, pull, roots, residuals)

@@ -17,6 +17,7 @@ from kfac_lite._blocks import kronecker
 from kfac_lite._blocks.base import Factors, second_moment
 from kfac_lite._blocks.dense import Dense
 from kfac_lite._tracing.records import Use
+from kfac_lite.linalg._common import abs_square
 
 
 def zeros(block: Dense, examples: int) -> list[Factors]:
@@ -83,7 +84,8 @@ def eigenvalues(terms: Sequence[Factors], bases: Mapping[str, Array]) -> Array:
     """Returns the squares of the examples' gradients in these eigenbases, summed."""
 
     def squares(x: Array, name: str) -> Array:
-        return linalg.kron_multiply([None, bases.get(name)], x, transpose=True) ** 2
+        x = linalg.kron_multiply([None, bases.get(name)], x.conj(), transpose=True)
+        return abs_square(x).astype(x.dtype)
 
     parts = (
         jnp.einsum(
@@ -95,7 +97,7 @@ def eigenvalues(terms: Sequence[Factors], bases: Mapping[str, Array]) -> Array:
 
 
 def _rows(sums: Factors) -> tuple[Array, Array]:
-    return sums["a"] / jnp.maximum(sums["rows"], 1), sums["g"]
+    return sums["a"] / jnp.maximum(sums["rows"].real, 1), sums["g"]
 
 
 def _example_axis(block: Dense, use: Use, sizes: Sequence[int], examples: int) -> int:

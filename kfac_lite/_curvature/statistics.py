@@ -13,7 +13,7 @@ from kfac_lite import _sharding, parallel
 from kfac_lite._blocks.base import Block, Factors
 from kfac_lite._blocks.dense import Dense
 from kfac_lite._curvature import likelihood, reduce
-from kfac_lite._tracing import interpreter
+from kfac_lite._tracing import interpreter, subsample
 from kfac_lite._tracing.interpreter import Tap
 from kfac_lite._tracing.layers import Layer
 from kfac_lite._tracing.model import Model
@@ -31,6 +31,7 @@ class Pass:
         key: The same on every device.
         examples: How many this device has.
         reduces: Whether a shared weight has one row an example: see `reduce`.
+        thinning: If it is given, a convolution takes its patches from fewer images.
     """
 
     model: Model
@@ -41,6 +42,7 @@ class Pass:
     precision: jax.lax.PrecisionLike
     examples: int
     reduces: bool = False
+    thinning: subsample.Thinning | None = None
 
     def factors(
         self, blocks: Mapping[Block, Layer]
@@ -70,7 +72,7 @@ class Pass:
             return Tap(measure, sums, bases[block.name])
 
         def from_examples(block: Dense, sums: Any) -> Array:
-            return reduce.eigenvalues(sums, bases[block.name])
+            return block.share * reduce.eigenvalues(sums, bases[block.name])
 
         zeros = {b.name: jnp.zeros((b.stack, *b.dims), b.dtype) for b in blocks}
         return self._sum(blocks, zeros, tap, from_examples)
@@ -156,10 +158,16 @@ class Pass:
 
             def measure(other: Any, g: Array, context: Any) -> Any:
                 other = other if use.partner is None else (other, context[1])
+                if self.thinning and use.kind == "conv":
+                    thinning = dataclasses.replace(self.thinning, seed=context[2][0])
+                    other, g = _fewer_images(thinning, use, other, g)
                 found = _sharding.automatic(inner.measure, other, g, context[0])
                 return _sharding.vary(found, checked)
 
-            return Tap(measure, inner.sums, (inner.context, partner))
+            seed = None
+            if self.thinning and use.kind == "conv":
+                seed = jnp.broadcast_to(self.thinning.seed, (block.stack,))
+            return Tap(measure, inner.sums, (inner.context, partner, seed))
 
         def forward(sums: _Sums, own: dict[int, Array]) -> Any:
             taps = {
@@ -192,3 +200,16 @@ class Pass:
             return _sharding.vary(sums, checked)
 
         return outputs, backward
+
+
+def _fewer_images(
+    thinning: subsample.Thinning, use: Use, x: Array, g: Array
+) -> tuple[Array, Array]:
+    """A convolution's patches cost many times what its own product does."""
+    (x_axis, *_), _, (g_axis, *_) = use.eqn.params["dimension_numbers"]
+    stride = subsample.longest_stride(
+        use.outputs.count, g.shape[g_axis], g, thinning.axes
+    )
+    return thinning.array(x, stride, x_axis), thinning.array(
+        g, stride, g_axis
+    ) * stride**0.5

@@ -1,5 +1,6 @@
 """Reads what a person wants to know out of the optimizer's state."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -8,8 +9,8 @@ from jax import Array
 
 from kfac_lite import linalg
 from kfac_lite._blocks import kronecker
-from kfac_lite._optimizer import migration
-from kfac_lite._optimizer.state import State
+from kfac_lite._optimizer.state import pytree, versions
+from kfac_lite._optimizer.state.fields import State
 from kfac_lite.linalg._common import usual_promotion
 
 
@@ -36,9 +37,14 @@ class Diagnostics(NamedTuple):
         skipped_steps: Steps with a non-finite gradient.
         skipped_statistics: Gatherings in which some block's were not finite.
         failed_factorizations: Times that a block kept its old preconditioner.
-        rejected_steps: Steps of `adaptive_kfac` that would have raised the loss.
-        damping: The relative damping last in use.
+        rejected_steps: Steps of `adaptive_kfac` or `gauss_newton` that would have raised the loss.
+        damping: The damping last in use. Under the default rule that is 5 times the
+            option's value, and a factor that rests on few rows gets more.
         blocks: By the path of the block's kernel, or of its only parameter.
+        used_example_batch: Whether the newest statistics came from `example_batch`, and
+            not from a `batch=`.
+        rounded_steps: Steps of `gauss_newton` in which rounding set the damping, or made
+            the factorisation fail. In float32, they mean that float64 would do better.
     """
 
     step: Array
@@ -48,6 +54,8 @@ class Diagnostics(NamedTuple):
     rejected_steps: Array
     damping: Array
     blocks: dict[str, BlockDiagnostics]
+    used_example_batch: Array
+    rounded_steps: Array
 
 
 @usual_promotion
@@ -55,7 +63,7 @@ def diagnostics(state: Any, *, spectra: bool = False) -> Diagnostics:
     """Reports on the K-FAC state inside any wrapper or train state. Works under `jit`.
 
     Where `optax.partition` holds several, their blocks are merged and each other
-    figure is the largest.
+    figure is the largest. Outside `jit`, it warns if `gauss_newton` needs float64.
 
     Args:
         state: Anything that holds the state of one of this package's optimizers.
@@ -80,11 +88,21 @@ def diagnostics(state: Any, *, spectra: bool = False) -> Diagnostics:
             "optimizer's `init` or `update` returned, or something that contains it."
         )
     # An optimizer that was given no parameters never takes a step.
-    ours = [x for x in ours if _layers(x)] or ours[:1]
+    ours = [x for x in ours if jax.tree.leaves(pytree.moments(x))] or ours[:1]
     reports = [_report(x, spectra) for x in ours]
-    figures = [jnp.stack(column).max() for column in zip(*(r[:-1] for r in reports))]
-    blocks = {name: block for r in reports for name, block in r.blocks.items()}
-    return Diagnostics(*figures, blocks)  # type: ignore[call-arg, arg-type]
+    figures = (x._replace(blocks={}) for x in reports)
+    found = jax.tree.map(lambda *column: jnp.stack(column).max(), *figures)
+    known = not isinstance(found.rounded_steps, jax.core.Tracer)
+    if known and found.rounded_steps and found.damping.dtype == jnp.float32:
+        warnings.warn(
+            f"Rounding in float32 has limited {found.rounded_steps} steps of `gauss_newton`. "
+            'To go further, use float64: set `jax.config.update("jax_enable_x64", True)`, '
+            "and make the parameters and the batch float64.",
+            stacklevel=3,
+        )
+    return found._replace(
+        blocks={k: x for each in reports for k, x in each.blocks.items()}
+    )
 
 
 def _report(state: State, spectra: bool) -> Diagnostics:
@@ -94,7 +112,7 @@ def _report(state: State, spectra: bool) -> Diagnostics:
             f"`state` has a leading axis of {len(step)}, as under `pmap` or `vmap`. "
             "Pass `kfac_lite.parallel.first(state)`."
         )
-    migration.check_version(_array(state.format_version))
+    versions.check_version(_array(state.format_version), oldest=0)
     zero, estimates = jnp.zeros_like(step), state.estimates
     blocks = {}
     ages = step - _array(estimates.inverted_from)
@@ -104,22 +122,22 @@ def _report(state: State, spectra: bool) -> Diagnostics:
     for name, root in getattr(state, "second_moment", {}).items():
         traces = {"diagonal": jnp.square(_array(root)).sum()[None]}
         blocks[name] = BlockDiagnostics(traces, zero, {} if spectra else None)
-    skipped = _array(estimates.skipped_statistics)
-    failed = _array(estimates.failed_factorizations)
-    rejected = _array(getattr(state, "rejected_steps", zero))
     return Diagnostics(
-        *(step, _array(state.skipped_steps), skipped, failed, rejected),
-        *(_array(state.record.last_damping), blocks),
+        step,
+        _array(state.skipped_steps),
+        _array(estimates.skipped_statistics),
+        _array(estimates.failed_factorizations),
+        _array(getattr(state, "rejected_steps", zero)),
+        _array(state.damping),
+        blocks,
+        _array(estimates.from_example_batch) > 0,
+        _array(getattr(state, "rounded_steps", zero)),
     )
-
-
-def _layers(state: State) -> list[str]:
-    return [*state.estimates.factors, *getattr(state, "second_moment", {})]
 
 
 def _block(factors: dict[str, Array], age: Array, spectra: bool) -> BlockDiagnostics:
     def eigenvalues(x: Array) -> Array:
-        values = x if x.ndim == 2 else linalg.eigh(x)[0]
+        values = x.real if x.ndim == 2 else linalg.eigh(x)[0]
         return jnp.sort(values.reshape(len(x), -1))
 
     found = jax.tree.map(eigenvalues, kronecker.with_bias(factors)) if spectra else None

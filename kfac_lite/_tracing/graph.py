@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,44 +10,53 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from kfac_lite import _likelihoods
-from kfac_lite._tracing import jaxprs, low_rank, uses, views
+from kfac_lite._tracing import jaxprs, low_rank, maps, uses, views
 from kfac_lite._tracing.jaxprs import Site, is_float, shape_of
+from kfac_lite._tracing.maps import Map, Recipe
 from kfac_lite._tracing.records import Mark, Node, Product, Stray, Use, ancestors
 from kfac_lite._tracing.views import View
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
-    "broadcast_in_dim": float,
-    "convert_element_type": float,
+    "broadcast_in_dim": np.positive,
+    "convert_element_type": np.positive,
     "div": np.divide,
     "max": np.maximum,
     "mul": np.multiply,
     "neg": np.negative,
     "pow": np.power,
-    "pvary": float,
+    "pvary": np.positive,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sqrt": np.sqrt,
     "sub": np.subtract,
 }
 _OPAQUE = {
-    "custom_jvp_call": "is used inside a function with a custom derivative",
-    "custom_vjp_call": "is used inside a function with a custom derivative",
-    "CustomJVPTraced": "is used inside a function with a custom derivative",
-    "CustomVJPTraced": "is used inside a function with a custom derivative",
+    **dict.fromkeys(
+        jaxprs.CUSTOM_DERIVATIVES, "is used inside a function with a custom derivative"
+    ),
     "select_n": "passes through a `where` or a vmapped `cond`",
     "shard_map": "is used inside a `shard_map`",
     "while": "is used inside a `while_loop`",
 }
 _LINEAR = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+# What a kernel may pass through on its way to becoming an effective kernel.
+_RESCALINGS = ("add", "sub", "mul", "div", "complex", "select_n", "max", "min", "clamp")
+_DEEPEST_RECIPE = 100  # A value that takes more steps than this is no kernel.
 _MAX_PRODUCTS = 4  # Bounds the work along a residual stream.
 
 
 def constant_node(value: Any) -> Node:
     """Returns the node for a literal, or for an array that the loss closes over."""
-    if np.ndim(value) > 0 or isinstance(value, jax.core.Tracer):
-        return Node(data=np.ndim(value) > 0)
+    node = Node(data=np.ndim(value) > 0, recipe=Recipe(constant=value))
     is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
-    return Node(constant=None if is_key or np.iscomplexobj(value) else float(value))
+    if not (node.data or is_key or isinstance(value, jax.core.Tracer)):
+        node.constant = _number(value)
+    return node
+
+
+def _number(value: Any) -> complex:
+    number = complex(value)
+    return number if number.imag else number.real
 
 
 def mark_of(eqn: JaxprEqn) -> tuple[_likelihoods.Likelihood, int] | None:
@@ -65,24 +74,28 @@ class Graph:
     """Everything found in one jaxpr.
 
     Attributes:
-        sizes: The size of each parameter, and then of each low-rank kernel.
-        low_ranks: Those kernels, by their place in `sizes`.
+        shapes: The shape of each parameter, and then of each low-rank kernel.
+        complex_leaves: The parameters that have a complex type.
+        heads: The products whose results an earlier walk saw going into attention.
+        low_ranks: The low-rank kernels, by their place in `shapes`.
         penalties: Edges ``(node, parent)`` by which a function of the parameters
             alone joins the loss.
         linear: The result of every matrix product and convolution.
-        roots: The result of every square root, by which a normalisation is known.
+        attention: The result of every product between two sets of activations.
         hidden_mark: Whether a mark lies inside a call that cannot be opened.
         couplings: The sizes of the axes along which entries meet or are looked up.
     """
 
-    sizes: list[int]
+    shapes: list[tuple[int, ...]]
+    complex_leaves: Collection[int]
+    heads: Collection[Site] = ()
     low_ranks: dict[int, low_rank.LowRank] = dataclasses.field(default_factory=dict)
     uses: list[Use] = dataclasses.field(default_factory=list)
     strays: list[Stray] = dataclasses.field(default_factory=list)
     marks: list[Mark] = dataclasses.field(default_factory=list)
     penalties: set[tuple[Node, Node]] = dataclasses.field(default_factory=set)
     linear: list[Node] = dataclasses.field(default_factory=list)
-    roots: list[Node] = dataclasses.field(default_factory=list)
+    attention: list[Node] = dataclasses.field(default_factory=list)
     hidden_mark: bool = False
     couplings: list[int] = dataclasses.field(default_factory=list)
 
@@ -117,8 +130,16 @@ class Graph:
                 outputs = self._reference(eqn, nodes)
             else:
                 outputs = self._primitive(eqn, nodes, at)
+            for node, recipe in zip(outputs, _recipes(eqn, nodes)):
+                node.recipe = node.recipe or recipe
             env.update(zip(eqn.outvars, outputs, strict=True))
         return [*map(read, jaxpr.outvars)]
+
+    def feeding_attention(self) -> set[Site]:
+        """Returns the products with members whose results go straight into attention."""
+        stops = {(node, parent) for node in self.linear for parent in node.parents}
+        fed = ancestors((x for node in self.attention for x in node.parents), stops)
+        return {use.site for use in self.uses if use.members > 1 and use.node in fed}
 
     def settle(self, node: Node, reason: str) -> Node:
         """Returns a plain value that depends on `node`, which may be a view."""
@@ -141,9 +162,9 @@ class Graph:
     def _low_rank(self, eqn: JaxprEqn, nodes: list[Node]) -> View | None:
         """Follows the product of two parameters, and its sum with a kernel."""
         own = [node for node in nodes if self._is_low_rank(node)]
-        if not own and (found := low_rank.recognise(eqn, nodes, self.sizes)):
-            self.low_ranks[len(self.sizes)] = found[0]
-            self.sizes.append(found[0].size)
+        if not own and (found := low_rank.recognise(eqn, nodes, self.shapes)):
+            self.low_ranks[len(self.shapes)] = found[0]
+            self.shapes.append((found[0].size,))
             return (found[1],)
         if len(own) != 1 or jaxprs.kind(eqn) not in ("add", "sub"):
             return None
@@ -193,6 +214,11 @@ class Graph:
             view = node.view and views.scanned(node.view, site, length)
             inner.append(Node(view=view) if view else self.settle(node, reason))
             inner[-1].altered = node.altered
+            inner[-1].recipe = node.recipe and Recipe(
+                scan=site, operands=(node.recipe,)
+            )
+            if node.mapped and (view := views.scanned(node.mapped[1], site, length)):
+                inner[-1].mapped = node.mapped[0], view
         body = self.walk(eqn.params["jaxpr"], inner, site, (*lengths, length))
         outputs = [self.settle(node, reason) for node in body]
         for carry, output in zip(inner[consts : consts + carries], outputs):
@@ -235,7 +261,7 @@ class Graph:
             return [Node(data=data, constant=_fold(eqn, nodes)) for _ in eqn.outvars]
         if found := _follow(eqn, nodes, [node.view for node in nodes]):
             return [Node(view=view) for view in found]
-        if view := self._low_rank(eqn, nodes):
+        if view := self._low_rank(eqn, nodes) or _complex(eqn, nodes):
             return [Node(view=view)]
         if name != "dot_general" or all(node.view for node in nodes):
             # A product of parameters that meets no input here is an ordinary value.
@@ -249,37 +275,61 @@ class Graph:
                 self.penalties.add((result, node))
             if math.prod(shape_of(var)) == size and name not in _LINEAR:
                 result.altered |= node.altered
-        if name in views.IDENTITIES and len(nodes) == 1:
-            result.origin = nodes[0].origin or nodes[0]
 
-        if _takes_root(eqn, nodes):
-            self.roots.append(result)
+        if _is_attention(eqn, nodes):
+            self.attention.append(result)
         found_uses = self._recognise(eqn, nodes, site, result)
         if name in _LINEAR:
             self.linear.append(result)
             self._start_product(eqn, nodes, found_uses, result)
         elif len(eqn.outvars) == 1:
             _carry_products(eqn, nodes, found_uses, result)
-        if len(eqn.outvars) == 1:
-            return [result]
-        return [
-            Node([result] if is_float(var) else [], data=data) for var in eqn.outvars
-        ]
+        outputs = [result]
+        if len(eqn.outvars) != 1:
+            outputs = [Node([result] * is_float(x), data=data) for x in eqn.outvars]
+        for output, mapped in zip(outputs, self._mapped(eqn, nodes)):
+            output.mapped = mapped
+        return outputs
+
+    def _mapped(self, eqn: JaxprEqn, nodes: list[Node]) -> list[tuple[Map, View]]:
+        """Follows values that could be effective kernels through `eqn`."""
+        name, known = jaxprs.kind(eqn), [node.mapped for node in nodes if node.mapped]
+        inputs = [node.mapped and node.mapped[1] for node in nodes]
+        if len(known) == 1 and (found := _follow(eqn, nodes, inputs)):
+            return [(known[0][0], view) for view in found]
+        entrywise = name in _RESCALINGS
+        if name in jaxprs.CUSTOM_DERIVATIVES:  # Such as a straight-through estimator.
+            entrywise = not any(x.primitive.name in _LINEAR for x in jaxprs.nested(eqn))
+        pieces = [x for i in range(len(nodes)) for x in _signed(eqn, nodes, i)]
+        if not (entrywise and pieces and (recipes := _recipes(eqn, nodes))):
+            return []
+        kernels = (x.source for x in pieces if len(self.shapes[x.source]) > 1)
+        sizes = {i: math.prod(self.shapes[i]) for i in kernels}
+        view = maps.followed(pieces, shape_of(eqn.outvars[0]), sizes)
+        return [(Map(recipes[0], view), view)] if view else []
 
     def _recognise(
         self, eqn: JaxprEqn, nodes: list[Node], site: Site, result: Node
     ) -> list[Use]:
         name, found = jaxprs.kind(eqn), []
+        kernel = _effective_kernel(eqn, nodes)
         for operand, node in enumerate(nodes):
-            if not node.view:
+            through, view = None, node.view
+            if node is kernel and node.mapped:
+                through, view = node.mapped
+            if not view:
                 continue
             if name not in uses.RECOGNISERS:
                 default = f"passes through `{name}`, which is not a layer"
                 self._stray(node, result, _OPAQUE.get(name, default))
                 continue
-            call = uses.Call(site, eqn, nodes, operand, result, self.sizes)
+            call = uses.Call(
+                site, eqn, nodes, operand, result, self.shapes, site in self.heads
+            )
             try:
-                for use in [uses.RECOGNISERS[name](call, piece) for piece in node.view]:
+                each = [uses.RECOGNISERS[name](call, piece) for piece in view]
+                for use in uses.join_parts(each):
+                    use.map = through
                     product = self.low_ranks.get(use.piece.source)
                     found += product.uses(use) if product else [use]
             except uses.NotALayer as error:
@@ -312,13 +362,12 @@ def _across(node: Node) -> Node:
     """Returns `node` as seen inside a loop or branch, where no bias can follow it."""
     if node.view or node.mutable:
         return node
-    return Node([node], node.data, constant=node.constant, altered=node.altered)
+    return dataclasses.replace(node, parents=[node], products=())
 
 
 def _cast(node: Node) -> Node:
     """Returns the same value after a barrier or a transfer, where a bias may follow."""
     result = _across(node)
-    result.origin = node.origin or node
     result.products = tuple(
         dataclasses.replace(product, path=(*product.path, result))
         for product in node.products
@@ -326,24 +375,65 @@ def _cast(node: Node) -> Node:
     return result
 
 
-def _takes_root(eqn: JaxprEqn, nodes: Sequence[Node]) -> bool:
-    if jaxprs.kind(eqn) == "pow":
-        return nodes[1].constant in (0.5, -0.5)
-    inside = (eqn, *jaxprs.nested(eqn))
-    return any(x.primitive.name in ("sqrt", "rsqrt") for x in inside)
+def _recipes(eqn: JaxprEqn, nodes: Sequence[Node]) -> list[Recipe]:
+    """Returns a recipe for each output, or none if they cannot be computed again."""
+    operands = tuple(node.recipe for node in nodes if node.recipe)
+    if len(operands) < len(nodes) or any(node.mutable for node in nodes):
+        return []
+    depth = 1 + max((x.depth for x in operands), default=0)
+    outputs = range(len(eqn.outvars) if depth < _DEEPEST_RECIPE else 0)
+    return [Recipe(i, eqn=eqn, operands=operands, depth=depth) for i in outputs]
+
+
+def _signed(eqn: JaxprEqn, nodes: Sequence[Node], operand: int) -> View:
+    """Returns what an operand follows, with the factor that `eqn` gives it."""
+    node = nodes[operand]
+    imaginary = jaxprs.kind(eqn) == "complex" and operand == 1
+    view = node.view or (node.mapped[1] if node.mapped else ())
+    return views.scaled(view, 1j if imaginary else _sign(eqn, operand))
+
+
+def _complex(eqn: JaxprEqn, nodes: Sequence[Node]) -> View | None:
+    """Follows ``re + 1j * im``, as two pieces that overlap."""
+    if jaxprs.kind(eqn) not in ("add", "sub", "complex"):
+        return None
+    if not all(node.view for node in nodes):
+        return None
+    return views.complex_pair(_signed(eqn, nodes, 0) + _signed(eqn, nodes, 1))
+
+
+def _effective_kernel(eqn: JaxprEqn, nodes: Sequence[Node]) -> Node | None:
+    """Returns the operand of a product that is a map of a parameter, if one is."""
+    if jaxprs.kind(eqn) not in _LINEAR or any(node.view for node in nodes):
+        return None
+    mapped = [node for node in nodes[:2] if node.mapped]
+    mapped = [node for node in mapped if not node.data] or mapped
+    return mapped[0] if len(mapped) == 1 else None
+
+
+def _is_attention(eqn: JaxprEqn, nodes: Sequence[Node]) -> bool:
+    """Whether `eqn` multiplies two stacks of activations, as queries are by keys."""
+    if jaxprs.kind(eqn) in jaxprs.CUSTOM_DERIVATIVES:  # Such as a fused kernel.
+        names = [x.primitive.name for x in jaxprs.nested(eqn)]
+        return len(nodes) > 2 and any(x.startswith("dot_") for x in names)
+    if jaxprs.kind(eqn) != "dot_general" or any(x.view or x.mapped for x in nodes):
+        return False
+    contracted, batched = eqn.params["dimension_numbers"]
+    free = min(len(shape_of(x)) for x in eqn.invars) - len(contracted[0] + batched[0])
+    return free > 0 and len(batched[0]) > 0 and all(node.data for node in nodes)
 
 
 def _selects_matrices(use: Use) -> bool:
     return sum(use.outputs.shape[i] > 1 for i in use.outputs.features) > 1
 
 
-def _fold(eqn: JaxprEqn, nodes: Sequence[Node]) -> float | None:
+def _fold(eqn: JaxprEqn, nodes: Sequence[Node]) -> complex | None:
     values, name = [node.constant for node in nodes], jaxprs.kind(eqn)
     if name not in _FOLDS or None in values:
         return None
     with np.errstate(all="ignore"):
-        value = float(_FOLDS[name](*values))
-    return value if is_float(eqn.outvars[0]) or value.is_integer() else None
+        value = _number(_FOLDS[name](*values))
+    return value if is_float(eqn.outvars[0]) or value.real.is_integer() else None
 
 
 def _follow(
@@ -395,9 +485,14 @@ def _carry_products(
                 view = None
             if view and len(view) == 1:
                 carried.append(Product(product.uses, view[0], product.path))
-    for addition in found if adds else ():
+    pair = views.complex_pair([use.piece for use in found])
+    offers = [[use] for use in found]
+    if pair and found[0].operand == found[1].operand:
+        offers = [sorted(found, key=lambda use: use.piece is pair[1])]
+    for additions in offers if adds else ():
+        sign = _sign(eqn, additions[0].operand)
         options = (
-            (use, uses.as_bias(addition, _sign(eqn, addition.operand), use, product))
+            (use, uses.as_bias(additions, sign, use, product))
             for product in carried
             for use in product.uses
             if use.bias is None

@@ -36,6 +36,20 @@ class Tap(NamedTuple):
     context: Any = None
 
 
+class Watch(NamedTuple):
+    """An equation whose operands are recorded, and to which a probe is added.
+
+    Attributes:
+        operand: The operand that gets the probe, once it is broadcast to the result's
+            shape. None means the result itself.
+        hold: Whether no cotangent passes back beyond the probe.
+    """
+
+    site: Site
+    operand: int | None = None
+    hold: bool = False
+
+
 def run(
     model: Model,
     inputs: Sequence[Array],
@@ -60,12 +74,26 @@ def run(
             (tap.sums, tap.context),
         )
     feed.update({("probe", i): probe for i, probe in enumerate(probes.values())})
-    (loss,), predictions = runner.evaluate(model.jaxpr, inputs, (), feed)
-    return loss, [predictions[i] for i in range(len(probes))]
+    (loss,), found = runner.evaluate(model.jaxpr, inputs, (), feed)
+    return loss, [found["probe", i] for i in range(len(probes))]
+
+
+def watch(
+    model: Model, inputs: Sequence[Array], mark: Mark, probes: Mapping[Watch, Array]
+) -> tuple[Array, dict[Watch, list[Array]]]:
+    """Returns a mark's predictions, and the operands of the equations that are watched.
+
+    Probes and operands have a leading axis for each scan around their equation.
+    """
+    runner = _Runner([], [], [mark], list(probes))
+    feed: _Feed = {("watch", i): probe for i, probe in enumerate(probes.values())}
+    feed["probe", 0] = jnp.zeros(mark.shape[:-1], mark.dtype)
+    _, found = runner.evaluate(model.jaxpr, inputs, (), feed)
+    return found["probe", 0], {x: found["watch", i] for i, x in enumerate(probes)}
 
 
 _Feed = dict[tuple[str, int], Any]
-_Result = tuple[list[Any], dict[int, Array]]
+_Result = tuple[list[Any], _Feed]
 
 
 @dataclasses.dataclass
@@ -73,11 +101,13 @@ class _Runner:
     uses: list[Use]
     measures: list[Callable[[Array, Array, Any], Any]]
     marks: list[Mark]
+    watches: Sequence[Watch] = ()
 
     def __post_init__(self) -> None:
         self.within: dict[Site, list[tuple[str, int]]] = collections.defaultdict(list)
         sites = {("tap", i): use.site for i, use in enumerate(self.uses)}
         sites.update({("probe", i): mark.site for i, mark in enumerate(self.marks)})
+        sites.update({("watch", i): x.site for i, x in enumerate(self.watches)})
         for key, site in sites.items():
             for depth in range(len(site)):
                 self.within[site[: depth + 1]].append(key)
@@ -87,7 +117,7 @@ class _Runner:
     ) -> _Result:
         jaxpr, consts = jaxprs.unpack(closed)
         env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *inputs)))
-        predictions: dict[int, Array] = {}
+        recorded: _Feed = {}
 
         def read(var: Any) -> Any:
             return var.val if isinstance(var, Literal) else env[var]
@@ -98,8 +128,8 @@ class _Runner:
             with eqn.ctx.manager:
                 outputs, found = self._equation(eqn, values, at, own)
             env.update(zip(eqn.outvars, outputs))
-            predictions.update(found)
-        return [*map(read, jaxpr.outvars)], predictions
+            recorded.update(found)
+        return [*map(read, jaxpr.outvars)], recorded
 
     def _equation(
         self, eqn: JaxprEqn, values: list[Any], site: Site, feed: _Feed
@@ -109,19 +139,21 @@ class _Runner:
         name, (role, first) = eqn.primitive.name, next(iter(feed))
         if role == "probe" and self.marks[first].site == site:
             z = jnp.moveaxis(values[0], self.marks[first].class_axis, -1)
-            return [_bind(eqn, values)[0] + feed[role, first]], {first: z}
+            return [jaxprs.bind(eqn, values)[0] + feed[role, first]], {(role, first): z}
         if name == "scan":
             return self._scan(eqn, values, site, feed)
         if (body := jaxprs.called(eqn)) is None:
             if name == "cond":
                 return self._cond(eqn, values, site, feed)
+            if role == "watch":
+                return [self._watched(eqn, values, feed)], dict.fromkeys(feed, values)
             return [self._layer(eqn, values, feed)], {}
 
         def call(values: list[Any], feed: _Feed) -> _Result:
             return self.evaluate(body, jaxprs.arguments(eqn, values), site, feed)
 
         if remat := jaxprs.rematerialised(eqn):
-            barrier = bool(remat["prevent_cse"])
+            barrier = bool(remat.get("prevent_cse", True))  # JAX 0.10.2 has none.
             call = jax.checkpoint(call, prevent_cse=barrier, policy=remat["policy"])
         return call(values, feed)
 
@@ -131,7 +163,7 @@ class _Runner:
             output = convolution.respelled(eqn, *values)
             if output is not None:
                 return [output]
-        return _bind(eqn, values)
+        return jaxprs.bind(eqn, values)
 
     def _layer(self, eqn: JaxprEqn, values: list[Any], feed: _Feed) -> Array:
         (output,) = self._plain(eqn, values)
@@ -144,10 +176,24 @@ class _Runner:
                 own = jnp.asarray(operands[use.operand])
                 rows = own + jnp.zeros_like(output, own.dtype)
                 operands[use.operand] = tap(rows, sums, None, context)
-                (output,) = _bind(eqn, operands)
+                (output,) = jaxprs.bind(eqn, operands)
             else:
                 output = tap(output, sums, other, context)
         return output
+
+    def _watched(self, eqn: JaxprEqn, values: list[Any], feed: _Feed) -> Array:
+        operands, on_result = list(values), []
+        for (_, i), probe in feed.items():
+            _, operand, hold = self.watches[i]
+            for j in range(len(values)) if operand is None else [operand]:
+                operands[j] = (
+                    jax.lax.stop_gradient(operands[j]) if hold else operands[j]
+                )
+            if operand is None:
+                on_result.append(probe)
+            else:
+                operands[operand] += probe
+        return sum(on_result, jaxprs.bind(eqn, operands)[0])
 
     def _scan(
         self, eqn: JaxprEqn, values: list[Any], site: Site, feed: _Feed
@@ -156,7 +202,7 @@ class _Runner:
         sliced = {
             (role, i): value
             for (role, i), value in feed.items()
-            if role == "probe" or site in self.uses[i].scans
+            if role != "tap" or site in self.uses[i].scans
         }
 
         def body(carry: list[Any], turn: tuple[list[Any], _Feed]) -> tuple[list, Any]:
@@ -179,7 +225,7 @@ class _Runner:
     ) -> _Result:
         # A mark in a branch that is not taken predicts zeros, with no weight.
         blanks = {
-            i: jax.lax.stop_gradient(probe)[..., None].repeat(
+            (role, i): jax.lax.stop_gradient(probe)[..., None].repeat(
                 self.marks[i].shape[-1], -1
             )
             for (role, i), probe in feed.items()
@@ -195,12 +241,6 @@ class _Runner:
 
         branches = [branch(*each) for each in enumerate(eqn.params["branches"])]
         return jax.lax.switch(values[0], branches)
-
-
-def _bind(eqn: JaxprEqn, values: Sequence[Any]) -> list[Any]:
-    params: Any = eqn.primitive.get_bind_params(eqn.params)
-    outputs = eqn.primitive.bind(*values, **params)
-    return list(outputs) if eqn.primitive.multiple_results else [outputs]
 
 
 def _tap(measure: Callable[[Array, Array, Any], Any]) -> Callable[..., Array]:

@@ -1,10 +1,12 @@
 """Reads jaxprs in the same way on every supported version of JAX."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 # An equation's address: its index, after those of the equations and branches around it.
@@ -19,6 +21,19 @@ _CALLS = {
 }
 
 
+# Each entry of these primitives' results depends on the same entry of their operands.
+ENTRYWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    cbrt ceil clamp complex conj cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
+    floor ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne
+    neg nextafter not or polygamma pow real rem round rsqrt select_n sign sin sinh sqrt
+    square sub tan tanh xor""".split()  # noqa: SIM905
+)
+CUSTOM_DERIVATIVES = frozenset(
+    ("custom_jvp_call", "custom_vjp_call", "CustomJVPTraced", "CustomVJPTraced")
+)
+
+
 def shape_of(var: Any) -> tuple[int, ...]:
     return tuple(getattr(var.aval, "shape", ()))
 
@@ -26,6 +41,10 @@ def shape_of(var: Any) -> tuple[int, ...]:
 def is_float(var: Any) -> bool:
     dtype = getattr(var.aval, "dtype", None)
     return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
+
+
+def is_complex(var: Any) -> bool:
+    return jnp.issubdtype(var.aval.dtype, jnp.complexfloating)
 
 
 def unpack(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
@@ -89,3 +108,17 @@ def nested(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
         for inner in jaxpr.eqns:
             yield inner
             yield from nested(inner)
+
+
+def bind(eqn: JaxprEqn, values: Sequence[Any]) -> list[Any]:
+    """Applies an equation to other values."""
+    params: Any = eqn.primitive.get_bind_params(eqn.params)
+    outputs = eqn.primitive.bind(*values, **params)
+    return list(outputs) if eqn.primitive.multiple_results else [outputs]
+
+
+def digest(constant: Any) -> bytes:
+    """Returns a hash of a constant's entries."""
+    if jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key):
+        constant = jax.random.key_data(constant)
+    return hashlib.sha256(np.asarray(constant).tobytes()).digest()

@@ -2,12 +2,13 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from kfac_lite._tracing import layout
+from kfac_lite._tracing import jaxprs, layout
 from kfac_lite._tracing.graph import Graph
 from kfac_lite._tracing.layout import Layout
-from kfac_lite._tracing.records import Node, Use, ancestors
+from kfac_lite._tracing.maps import Map
+from kfac_lite._tracing.records import Bias, Node, Use, ancestors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +24,8 @@ class Layer:
         reason: Why it is a fallback.
         unmarked: Whether it reaches only unmarked terms of a loss that has marked ones.
         hidden: Whether another product lies between this kernel and the loss.
-        normalised: Whether the model has a normalisation between two products.
-        before_norm: Whether such a normalisation lies between this kernel and the loss.
-        model_outputs: The width of the widest dense output layer that is trained, or 0.
+        predicts_words: Whether it is an output layer with an output for each row of one
+            of the model's tables, as a language model's head is.
     """
 
     kind: str
@@ -35,10 +35,13 @@ class Layer:
     uses: tuple[Use, ...] = ()
     reason: str | None = None
     hidden: bool = False
-    normalised: bool = False
-    before_norm: bool = False
-    model_outputs: int = 0
     unmarked: bool = False
+    predicts_words: bool = False
+
+    @property
+    def map(self) -> Map | None:
+        """What turns the parameter into the effective kernel, if they differ."""
+        return self.uses[0].map if self.uses else None
 
 
 def fallback(leaf: int, shape: Sequence[int], reason: str | None) -> Layer:
@@ -48,57 +51,101 @@ def fallback(leaf: int, shape: Sequence[int], reason: str | None) -> Layer:
 
 
 def resolve(
-    graph: Graph, live: set[Node], shapes: dict[int, tuple[int, ...]], idle: str
+    graph: Graph,
+    outputs: Sequence[Node],
+    shapes: dict[int, tuple[int, ...]],
+    idle: str,
+    penalties: bool = True,
 ) -> list[Layer]:
     """Returns the layers that cover the parameters in `shapes`, in their order.
 
     Args:
         graph: What the model does.
-        live: The values that matter. Uses that yield any other are ignored.
+        outputs: The values that matter. Uses that do not lead to them are ignored.
         shapes: The parameters, by index.
         idle: The reason to give for a parameter with no use that matters.
+        penalties: Whether `outputs` may hold penalties, which are ignored too.
     """
-    uses = collections.defaultdict(list)
-    for use in graph.uses:
-        if use.node in live:
-            uses[use.piece.source].append(use)
-    reasons = {s.leaf: s.reason for s in reversed(graph.strays) if s.node in live}
-    inner = ancestors(x for node in graph.linear if node in live for x in node.parents)
-    before_root = ancestors(node for node in graph.roots if node in inner)
-    normalised = not before_root.isdisjoint(graph.linear)
+    cut = graph.penalties if penalties else set()
+    live = ancestors(outputs, cut)
+    uses, reasons = _uses_that_count(graph, outputs, live, cut)
+    pooled = {leaf: _pool(uses[leaf]) for leaf in shapes}
+    # A table that also serves as a head is an embedding.
+    kinds = {i: sorted({x.kind for x in uses[i] if not x.transposed}) for i in shapes}
+    kernels = [x for i in shapes if kinds[i] != ["scale_and_shift"] for x in pooled[i]]
+    places = collections.defaultdict(list)
+    for part in (part for kernel in kernels for part in kernel.parts):
+        places[part.leaf].append(part)
 
-    last = (x for each in uses.values() for x in each if x.node not in inner)
-    outputs = max((x.layout.shape[-1] for x in last if x.kind == "dense"), default=0)
+    for leaf in (leaf for leaf in shapes if leaf not in reasons):
+        if not kinds[leaf] and not places[leaf]:
+            reasons[leaf] = idle
+        elif len(kinds[leaf]) > 1:
+            found = ", ".join(kinds[leaf])
+            reasons[leaf] = f"is tied between layers of different kinds ({found})"
+        elif places[leaf] and (
+            kinds[leaf] == ["scale_and_shift"] or not layout.tile(places[leaf])
+        ):
+            reasons[leaf] = "is used only in part, or in arrangements that disagree"
+    for kernel in kernels:  # The two parts of a complex kernel fall back together.
+        leaves = [part.leaf for part in kernel.parts]
+        if failed := [reasons[leaf] for leaf in leaves if leaf in reasons]:
+            reasons = dict.fromkeys(leaves, failed[0]) | reasons
+
+    inner = ancestors(x for node in graph.linear if node in live for x in node.parents)
+    words = {use.layout.shape[1] for use in graph.uses if use.kind == "embedding"}
     layers: list[Layer] = []
     for leaf, shape in shapes.items():
-        pooled = _pool(uses[leaf])
-        # A table that also serves as a head is an embedding.
-        kinds = sorted({use.kind for use in uses[leaf] if not use.transposed})
-        if leaf in reasons or not kinds:
-            layers.append(fallback(leaf, shape, reasons.get(leaf, idle)))
-        elif len(kinds) > 1:
-            reason = f"is tied between layers of different kinds ({', '.join(kinds)})"
-            layers.append(fallback(leaf, shape, reason))
-        elif kinds == ["scale_and_shift"]:
-            layers.append(Layer(kinds[0], leaf, uses=tuple(uses[leaf])))
-        elif layout.tile(list(pooled)):
-            for kernel, group in pooled.items():
+        if leaf in reasons:
+            layers.append(fallback(leaf, shape, reasons[leaf]))
+        elif kinds[leaf] == ["scale_and_shift"]:
+            layers.append(Layer("scale_and_shift", leaf, uses=tuple(uses[leaf])))
+        else:
+            for kernel, group in pooled[leaf].items():
+                hidden = any(use.node in inner for use in group)
+                predicts = not hidden and kernel.shape[2] in words
                 layers.append(
                     Layer(
-                        kinds[0],
+                        kinds[leaf][0],
                         leaf,
                         kernel,
                         uses=tuple(group),
-                        hidden=any(use.node in inner for use in group),
-                        normalised=normalised,
-                        before_norm=all(use.node in before_root for use in group),
-                        model_outputs=outputs,
+                        hidden=hidden,
+                        predicts_words=predicts,
                     )
                 )
-        else:
-            reason = "is used only in part, or in arrangements that disagree"
-            layers.append(fallback(leaf, shape, reason))
-    return _fold_biases(layers, live)
+    return _fold_biases(graph, layers, live)
+
+
+def _uses_that_count(
+    graph: Graph, outputs: Sequence[Node], live: set[Node], cut: set[tuple[Node, Node]]
+) -> tuple[dict[int, list[Use]], dict[int, str]]:
+    """Returns each parameter's uses, and why any has to fall back.
+
+    What a parameter does inside the map of its own effective kernel does not count.
+    """
+    mapped = collections.defaultdict(list)
+    for use in (use for use in graph.uses if use.map and use.node in live):
+        for part in use.layout.parts:
+            mapped[part.leaf].append(use)
+    edges = {
+        leaf: {(use.node, use.node.parents[use.operand]) for use in own}
+        for leaf, own in mapped.items()
+    }
+    direct = ancestors(outputs, cut.union(*edges.values()))
+    inside = {i: ancestors(x for _, x in own) - direct for i, own in edges.items()}
+
+    def counts(leaf: int, node: Node) -> bool:
+        return node in live and node not in inside.get(leaf, ())
+
+    uses = collections.defaultdict(list)
+    for use in (use for use in graph.uses if counts(use.piece.source, use.node)):
+        uses[use.piece.source].append(use)
+    reasons = {x.leaf: x.reason for x in graph.strays[::-1] if counts(x.leaf, x.node)}
+    for leaf, own in mapped.items():
+        if len({use.map and use.map.recipe.key for use in own + uses[leaf]}) > 1:
+            reasons[leaf] = "is masked or rescaled differently in different uses"
+    return uses, reasons
 
 
 def _pool(uses: list[Use]) -> dict[Layout, list[Use]]:
@@ -118,33 +165,56 @@ def _pool(uses: list[Use]) -> dict[Layout, list[Use]]:
     return pooled
 
 
-def _fold_biases(layers: list[Layer], live: set[Node]) -> list[Layer]:
+def _fold_biases(graph: Graph, layers: list[Layer], live: set[Node]) -> list[Layer]:
+    """Gives layers their biases, where that leaves nothing else of those parameters."""
     readers = collections.Counter(parent for node in live for parent in node.parents)
-    offers = collections.defaultdict(list)
-    for i, layer in enumerate(layers):
-        # An output that is also read without its bias has another gradient.
-        biases = [
-            use.bias
-            for use in layer.uses
-            if use.bias and all(readers[node] == 1 for node in use.bias.path)
-        ]
-        # The rows of a derivative have no bias, which is to say an input of 0 for it.
-        expected = layer.uses
-        if layer.kind == "dense" and any(use.transposed for use in layer.uses):
-            expected = tuple(use for use in layer.uses if use.bias)
-            biases = [] if any(use.transposed for use in expected) else biases
-        if len(biases) == len(expected) and len({b.layout for b in biases}) == 1:
-            offers[biases[0].layout.leaf].append((i, biases))
+    offers = {i: _biases(graph, layer, readers) for i, layer in enumerate(layers)}
+    offers = {i: biases for i, biases in offers.items() if biases}
+    added = {x.leaf: set(x.uses) for x in layers if x.kind == "scale_and_shift"}
+    while True:
+        places, additions = collections.defaultdict(list), collections.defaultdict(set)
+        for biases in offers.values():
+            for part in biases[0].layout.parts:
+                places[part.leaf].append(part)
+            for use in (use for bias in biases for use in bias.additions):
+                additions[use.piece.source].add(use)
+        whole = {
+            leaf
+            for leaf, parts in places.items()
+            if additions[leaf] == added.get(leaf) and layout.tile(parts)
+        }
+        if len(whole) == len(places):
+            break
+        offers = {
+            i: biases
+            for i, biases in offers.items()
+            if all(part.leaf in whole for part in biases[0].layout.parts)
+        }
+    return [
+        dataclasses.replace(layer, bias=offers[i][0].layout) if i in offers else layer
+        for i, layer in enumerate(layers)
+        if layer.leaf not in whole
+    ]
 
-    result: list[Layer | None] = list(layers)
-    for j, layer in enumerate(layers):
-        takers = offers[layer.leaf]
-        if layer.kind != "scale_and_shift" or not takers:
-            continue
-        additions = {bias.addition for _, biases in takers for bias in biases}
-        places = [biases[0].layout for _, biases in takers]
-        if additions == set(layer.uses) and layout.tile(places):
-            result[j] = None
-            for (i, _), place in zip(takers, places):
-                result[i] = dataclasses.replace(layers[i], bias=place)
-    return [layer for layer in result if layer]
+
+def _biases(graph: Graph, layer: Layer, readers: Mapping[Node, int]) -> list[Bias]:
+    """Returns the additions of one bias to a layer's uses, if they can be folded in.
+
+    A use without it, such as the rows of a derivative, has an input of 0 for it.
+    """
+    biases = [use.bias for use in layer.uses if use.bias]
+    if len({bias.layout for bias in biases}) != 1 or layer.kernel is None:
+        return []
+    # An output that is also read without its bias has another gradient.
+    private = all(readers[node] == 1 for bias in biases for node in bias.path)
+    upright = not any(
+        use.transposed and (use.bias or layer.kind != "dense") for use in layer.uses
+    )
+    # A real bias cannot share a factor with complex inputs, or with a complex kernel.
+    types = {
+        bool(x.imag) or x.leaf in graph.complex_leaves
+        for x in (layer.kernel, biases[0].layout)
+    }
+    types |= {jaxprs.is_complex(use.eqn.outvars[0]) for use in layer.uses}
+    types |= {True for bias in biases if bias.scale.imag}
+    return biases if private and upright and len(types) == 1 else []

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +19,10 @@ class Layout:
     """Distinct entries of one parameter, arranged in `shape`.
 
     Two uses of a parameter are the same layer exactly when their layouts are equal.
+
+    Attributes:
+        imag: Where the imaginary parts lie, if these are the real parts of complex
+            numbers that are stored as two real arrays.
     """
 
     leaf: int
@@ -26,10 +30,27 @@ class Layout:
     offset: int
     axis: Axis
     shape: tuple[int, ...]
+    imag: "Layout | None" = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def parts(self) -> tuple["Layout", ...]:
+        return (self, self.imag) if self.imag else (self,)
+
+    def read(self, leaves: Mapping[int, Array]) -> Array:
+        """Returns the entries, from a tree's leaves by their index."""
+        real, *imag = (part.take(leaves[part.leaf]) for part in self.parts)
+        return real + 1j * imag[0] if imag else real
+
+    def write(
+        self, x: Array, leaves: dict[int, Array], shapes: Mapping[int, Sequence[int]]
+    ) -> None:
+        """Undoes `read`, adding into `leaves`."""
+        for part, own in zip(self.parts, (x.real, x.imag) if self.imag else (x,)):
+            leaves[part.leaf] = part.add(own, leaves.get(part.leaf), shapes[part.leaf])
 
     @functools.cached_property
     def _order(self) -> list[int]:
@@ -81,12 +102,13 @@ class Layout:
 def transposed(layout: Layout) -> Layout | None:
     """Returns a stack of kernels with its inputs and its outputs exchanged."""
     axes = digits.regroup(layout.axis, layout.shape)
-    return (
-        axes
-        and make(
-            layout.leaf, layout.leaf_size, layout.offset, axes[0], axes[2], axes[1]
-        )
-    ) or None
+    if axes is None:
+        return None
+    mirror = make(
+        layout.leaf, layout.leaf_size, layout.offset, axes[0], axes[2], axes[1]
+    )
+    imag = layout.imag and transposed(layout.imag)
+    return mirror and dataclasses.replace(mirror, imag=imag)
 
 
 def make(leaf: int, leaf_size: int, offset: int, *axes: Axis) -> Layout | None:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from kfac_lite._tracing import modules
+from kfac_lite._tracing.parameters import Packed, PyTree
 
 LossFn = Callable[[Any, Any], Any]
 
@@ -49,14 +50,14 @@ class Loss:
                 self.skeleton(params) if self.skeleton else params, batch
             )
         except (TypeError, AttributeError, ValueError, KeyError) as error:
-            if self.skeleton or not _wants_a_model(params, error):
+            if self.skeleton or not modules.is_part_of_a_model(params):
                 raise
             raise TypeError(
-                "`loss_fn` was given only the trained parameters, and failed: "
-                f"{error}\nTo have it called with the whole model, write `kfac(rate, "
-                "loss_fn, example_batch, example_params=model)`, and pass "
-                "`batch=batch, full_params=model` to each `update`. `loss_fn(model, "
-                "batch)` then needs no `nnx.merge` or `eqx.combine`."
+                f"`loss_fn` was given only the trained parameters, and failed: {error}\n"
+                "If it needs the whole model, write `kfac(rate, loss_fn, example_batch, "
+                "example_params=model)`. `loss_fn(model, batch)` then needs no "
+                "`nnx.merge` or `eqx.combine`. If some weights are frozen, also pass "
+                "`full_params=model` to each `update`."
             ) from error
         if self.has_aux and not (isinstance(loss, tuple | list) and len(loss) == 2):
             raise TypeError(
@@ -78,10 +79,14 @@ class Loss:
         return loss
 
 
-def _wants_a_model(params: Any, error: Exception) -> bool:
-    """Whether the loss failed for lack of the rest of an NNX or Equinox model."""
-    if modules.is_nnx(params, "State"):
-        return any(
-            x in str(error) for x in ("State", "leaves", "Missing", "No attribute")
-        )
-    return "NoneType" in str(error) and modules.is_model(params)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A loss with its arguments. Its leaves are the parameters', and then the batch's."""
+
+    loss: Loss = dataclasses.field(metadata={"static": True})
+    params: PyTree
+    batch: Packed
+
+    def on(self, batch: Packed) -> "Call":
+        return dataclasses.replace(self, batch=batch)

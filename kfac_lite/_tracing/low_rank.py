@@ -5,6 +5,7 @@ read as ``(x @ A) @ B``, which is two dense layers.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn
@@ -23,7 +24,7 @@ class LowRank:
 
     left: Layout
     right: Layout
-    scale: float
+    scale: complex
 
     @property
     def size(self) -> int:
@@ -54,14 +55,13 @@ class LowRank:
                 layout=own,
                 partner=other,
                 follows_partner=own is second,
-                input_key=None,
             )
             for own, other in ((first, second), (second, first))
         ]
 
 
 def recognise(
-    eqn: JaxprEqn, nodes: Sequence[Node], sizes: Sequence[int]
+    eqn: JaxprEqn, nodes: Sequence[Node], shapes: Sequence[tuple[int, ...]]
 ) -> tuple[LowRank, Piece] | None:
     """Returns the product of two parameters, and its result as a view of a new one."""
     if eqn.primitive.name != "dot_general" or any(
@@ -82,8 +82,9 @@ def recognise(
             piece.axes[i] for i in batched[side]
         ]
         axes = [digits.merge(*(piece.axes[i] for i in role)) for role in roles]
+        size = math.prod(shapes[piece.source])
         half = layout.make(
-            piece.source, sizes[piece.source], piece.offset, digits.merge(*stack), *axes
+            piece.source, size, piece.offset, digits.merge(*stack), *axes
         )
         if half is None or piece.shifted or piece.shape != shape_of(var):
             return None
@@ -91,7 +92,7 @@ def recognise(
 
     lengths = [digits.size(axis) for _, axis in pieces[0].scans]
     view: views.View | None = (
-        views.whole(len(sizes), (*lengths, *shape_of(eqn.outvars[0]))),
+        views.whole(len(shapes), (*lengths, *shape_of(eqn.outvars[0]))),
     )
     for site, length in zip(scans[0], lengths):
         view = view and views.scanned(view, site, length)

@@ -1,16 +1,18 @@
 """Traces a user's loss into a `Model`."""
 
 import dataclasses
-import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from kfac_lite._tracing import jaxprs, layers, parameters, views
 from kfac_lite._tracing.graph import Graph
+from kfac_lite._tracing.jaxprs import Site
 from kfac_lite._tracing.layers import Layer
 from kfac_lite._tracing.loss import Loss
+from kfac_lite._tracing.maps import Recipe
 from kfac_lite._tracing.parameters import Packed, PyTree
 from kfac_lite._tracing.records import Mark, Node, ancestors
 
@@ -79,13 +81,9 @@ def trace(
     with jax.disable_jit(False):  # A mark is a jit.
         jaxpr = jax.make_jaxpr(flat_loss, axis_env=axis_env)(leaves, batch.arrays)
 
-    graph = Graph([math.prod(shapes.get(i, ())) for i in range(len(leaves))])
-    inputs = [
-        Node(view=(views.whole(i, shapes[i]),) if i in shapes else None)
-        for i in range(len(leaves))
-    ]
-    (output,) = graph.walk(jaxpr, inputs + [Node(data=True) for _ in batch.arrays])
-    loss = graph.settle(output, "is itself the loss")
+    graph, loss = _walk(jaxpr, leaves, shapes, ())
+    if heads := graph.feeding_attention():
+        graph, loss = _walk(jaxpr, leaves, shapes, heads)
 
     reached = ancestors([loss])
     found = [m for m in graph.marks if m.node in reached and 0 not in m.shape]
@@ -100,13 +98,13 @@ def trace(
             "`loss_fn` calls `kfac_lite.losses` inside a `shard_map`, a `while_loop` "
             "or a custom derivative, where it cannot be followed. Move the call out"
         )
-    live = ancestors([loss], cut=graph.penalties)
+    for mark in marks:
+        mark.outputs = _outputs(graph, mark, batch.examples)
     if marks and not empirical:
-        found_layers = _resolve_marked(graph, marks, live, shapes)
+        found_layers = _resolve_marked(graph, marks, loss, shapes)
     else:
-        found_layers = layers.resolve(
-            graph, live, shapes, "is not applied to the batch"
-        )
+        idle = "is not applied to the batch"
+        found_layers = layers.resolve(graph, [loss], shapes, idle)
     return Model(
         jaxpr,
         tuple(found_layers),
@@ -118,24 +116,59 @@ def trace(
     )
 
 
+def _walk(
+    jaxpr: Any, leaves: Sequence[Any], shapes: dict[int, Any], heads: Collection[Site]
+) -> tuple[Graph, Node]:
+    """Returns the graph, and the loss's node."""
+    complex_leaves = {i for i in shapes if jnp.iscomplexobj(leaves[i])}
+    graph = Graph(
+        [shapes.get(i, ()) for i in range(len(leaves))], complex_leaves, heads
+    )
+    inputs = [
+        Node(
+            data=i >= len(leaves),
+            view=(views.whole(i, shapes[i]),) if i in shapes else None,
+            recipe=Recipe(i),
+        )
+        for i in range(len(jaxpr.in_avals))
+    ]
+    (output,) = graph.walk(jaxpr, inputs)
+    return graph, graph.settle(output, "is itself the loss")
+
+
+def _outputs(graph: Graph, mark: Mark, examples: int) -> int:
+    """Returns the size of the predictions' last axis, or 1 if it runs over examples."""
+    *others, last = mark.shape[:-1] or (1,)
+    if others:
+        return 1 if last == examples and examples not in others else last
+    # A layer has a row for each example, which it has not for each output.
+    reached = ancestors([mark.predictions])
+    kernels = (
+        x for x in graph.uses if x.kind != "scale_and_shift" and x.node in reached
+    )
+    return 1 if any(use.outputs.count % last == 0 for use in kernels) else last
+
+
 def _resolve_marked(
-    graph: Graph, marks: Sequence[Mark], in_loss: set[Node], shapes: dict[int, Any]
+    graph: Graph, marks: Sequence[Mark], loss: Node, shapes: dict[int, Any]
 ) -> list[Layer]:
     """Finds the layers of the marked terms, and then those that only others reach."""
-    in_marks = ancestors(mark.predictions for mark in marks)
+    predictions = [mark.predictions for mark in marks]
 
     def reached(live: set[Node]) -> set[int]:
-        applied = {use.piece.source for use in graph.uses if use.node in live}
-        return applied | {stray.leaf for stray in graph.strays if stray.node in live}
+        applied = (use.layout for use in graph.uses if use.node in live)
+        strays = {stray.leaf for stray in graph.strays if stray.node in live}
+        return strays | {part.leaf for place in applied for part in place.parts}
 
-    others = reached(in_loss) - reached(in_marks)
+    others = reached(ancestors([loss], graph.penalties))
+    others -= reached(ancestors(predictions))
     own, rest = (
         {i: x for i, x in shapes.items() if (i in others) == k} for k in (0, 1)
     )
     idle = "reaches no loss from `kfac_lite.losses`"
-    found = layers.resolve(graph, in_marks, own, idle)
+    found = layers.resolve(graph, predictions, own, idle, penalties=False)
     found += [
         dataclasses.replace(layer, unmarked=True)
-        for layer in layers.resolve(graph, in_loss, rest, idle)
+        for layer in layers.resolve(graph, [loss], rest, idle)
     ]
     return sorted(found, key=lambda layer: layer.leaf)

@@ -46,6 +46,10 @@ def is_model(x: Any) -> bool:
     return is_nnx(x) or any(map(is_equinox, jax.tree.leaves(x, is_leaf=is_equinox)))
 
 
+def is_part_of_a_model(params: Any) -> bool:
+    return is_nnx(params, "State") or is_model(params)
+
+
 def split(model: Any, example: Any = None) -> tuple[Any, PyTree]:
     """Returns a hashable function that rebuilds the model, and the arrays it takes.
 
@@ -78,6 +82,24 @@ def trainable(model: Any) -> PyTree:
             model, lambda x: _is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
         )
     return model
+
+
+def copy_of_buffers(model: Any) -> dict[str, Any]:
+    """Returns a model's arrays that are no weights, by name.
+
+    Those are its batch statistics and its random streams.
+    """
+    if not is_model(model):
+        return {}
+    arrays = split(model)[1]
+    if is_nnx(model):
+        nnx = sys.modules["flax.nnx"]
+        weights = parameters.names(nnx.state(model, nnx.Param))
+    else:
+        weights = parameters.names(trainable(model))
+    found = zip(parameters.names(arrays), jax.tree.leaves(arrays))
+    with jax.core.eval_context():
+        return {name: parameters.copy(x) for name, x in found if name not in weights}
 
 
 def overlay(whole: PyTree, own: PyTree) -> PyTree:

@@ -1,6 +1,7 @@
 """Names a model's parameters, and separates a batch's arrays from its settings."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -61,13 +62,7 @@ def shapes(
         dtype = getattr(
             leaf, "dtype", np.dtype(float if type(leaf) is float else object)
         )
-        if jnp.issubdtype(dtype, jnp.complexfloating):
-            raise TypeError(
-                f"Parameter '{path}' is complex, and K-FAC needs real numbers. Store "
-                "its two parts as real arrays, or give it to another optimizer with "
-                "`optax.partition`."
-            )
-        if not jnp.issubdtype(dtype, jnp.floating):
+        if not jnp.issubdtype(dtype, jnp.inexact):
             found = getattr(leaf, "dtype", type(leaf).__name__)
             raise TypeError(
                 f"Parameter '{path}' is not a floating-point array (found {found}). "
@@ -131,6 +126,14 @@ class Packed:
         others = tuple((i, x) for i, x in enumerate(leaves) if not is_array(x))
         return cls(arrays, others, treedef)
 
+    @property
+    def examples(self) -> int:
+        """The leading size of the largest array."""
+        shapes = [np.shape(x) for x in self.arrays if np.ndim(x)]
+        # The sizes are compared without the batch's, which may be symbolic.
+        known = [[n if isinstance(n, int) else 2**20 for n in x] for x in shapes]
+        return shapes[np.argmax([math.prod(x) for x in known])][0] if shapes else 1
+
     def unpack(self, arrays: Sequence[Any] | None = None) -> PyTree:
         leaves = list(self.arrays if arrays is None else arrays)
         for i, leaf in self.others:
@@ -142,6 +145,37 @@ def is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSU"
     return isinstance(leaf, float | jax.Array | jax.ShapeDtypeStruct)
+
+
+def shape_of(x: Any) -> Any:
+    """Returns an array's shape and type. Any other leaf is kept."""
+    if isinstance(x, jax.ShapeDtypeStruct) or not is_array(x):
+        return x
+    found = jax.typeof(x)
+    meshed = not found.sharding.mesh.empty and not isinstance(x, jax.core.Tracer)
+    return jax.ShapeDtypeStruct(
+        found.shape,
+        found.dtype,
+        weak_type=found.weak_type,
+        sharding=found.sharding if meshed or any(found.sharding.spec) else None,
+    )
+
+
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def copy(x: Any) -> Any:
+    """Returns a copy of an array that outlives its donation, or None for a mere shape."""
+    if isinstance(x, jax.core.Tracer | float):
+        return x
+    if isinstance(x, jax.ShapeDtypeStruct) or (
+        isinstance(x, jax.Array) and x.is_deleted()
+    ):
+        return None
+    if isinstance(x, jax.Array) and (is_key(x) or not x.is_fully_addressable):
+        return jnp.copy(x)
+    return np.array(x)
 
 
 def _from_a_model(params: PyTree) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Iterable
 
 from jax import Array
 from jax.extend.core import JaxprEqn
@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from kfac_lite._likelihoods import Likelihood
 from kfac_lite._tracing.jaxprs import Site
 from kfac_lite._tracing.layout import Layout
+from kfac_lite._tracing.maps import Map, Recipe
 from kfac_lite._tracing.views import Piece, View
 
 
@@ -23,19 +24,22 @@ class Node:
         data: Whether it depends on the batch, or on an array closed over.
         view: The parameters that it only rearranges, if that is all it does.
         constant: Its every entry, where that is known.
-        origin: The value that it is a mere cast of.
         products: The layer outputs that a bias added here would be added to.
         altered: The matrices that it is an entrywise function or a selection of.
+        recipe: How to compute it again, unless it depends on a scan's carry.
+        mapped: If it could be an effective kernel, its map, and the view that it would
+            be if that map were the identity.
         mutable: Whether it is a `jax.Ref`, whose parents grow with each write.
     """
 
     parents: list["Node"] = dataclasses.field(default_factory=list)
     data: bool = False
     view: View | None = None
-    constant: float | None = None
-    origin: "Node | None" = None
+    constant: complex | None = None
     products: tuple["Product", ...] = ()
     altered: frozenset[int] = frozenset()
+    recipe: Recipe | None = None
+    mapped: tuple[Map, View] | None = None
     mutable: bool = False
 
 
@@ -84,12 +88,13 @@ class Use:
         inputs: How to read the other operand, for a dense layer.
         outputs: How to read the result.
         node: The result.
-        input_key: Equal for two uses only if they see the same rows.
         bias: The bias that could be folded in.
         transposed: Whether `layout` is the transpose of the layer's kernel.
         partner: The other half, if the kernel is one half of a product of two.
         follows_partner: Whether the input passes through that half first.
         term: Which of the layer's Kronecker products its rows belong to.
+        members: How many of the `groups` read each input, as an ensemble's members do.
+        map: What the parameter passes through first, if the operand is not a view.
     """
 
     kind: str
@@ -102,12 +107,13 @@ class Use:
     inputs: Rows | None
     outputs: Rows
     node: Node
-    input_key: Hashable = None
     bias: "Bias | None" = None
     transposed: bool = False
     partner: Layout | None = None
     follows_partner: bool = False
     term: int = 0
+    members: int = 1
+    map: Map | None = None
 
     @property
     def ragged(self) -> bool:
@@ -133,9 +139,9 @@ class Product:
 class Bias:
     """A parameter added to a layer's output: one more input, fixed at `scale`."""
 
-    addition: Use
+    additions: tuple[Use, ...]
     layout: Layout
-    scale: float
+    scale: complex
     path: tuple[Node, ...]
 
 
@@ -154,6 +160,8 @@ class Mark:
 
     Attributes:
         shape: That of its predictions, with enclosing scans first and classes last.
+        outputs: For an entrywise likelihood, how many predictions an example has along
+            their last axis. That is 1 where the last axis is the examples' own.
     """
 
     site: Site
@@ -163,6 +171,7 @@ class Mark:
     dtype: DTypeLike
     predictions: Node
     node: Node
+    outputs: int = 1
 
 
 def ancestors(

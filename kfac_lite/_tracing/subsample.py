@@ -1,8 +1,9 @@
-"""Takes statistics from one example in every n, where a batch has rows to spare."""
+"""Takes statistics from one example in every n, where every layer has rows to spare."""
 
 import dataclasses
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from kfac_lite import _sharding
+from kfac_lite import _sharding, parallel
 from kfac_lite._tracing.model import Model
 from kfac_lite._tracing.parameters import Packed
 from kfac_lite._tracing.records import Use
@@ -18,12 +19,6 @@ from kfac_lite._tracing.records import Use
 ENOUGH_ROWS = 3000
 # What is kept still divides among this many devices, whatever their actual number.
 _EXAMPLES_MULTIPLE = 8
-
-
-def examples(arrays: Sequence[Any]) -> int:
-    """Returns the leading size of the batch's largest array."""
-    shapes = [np.shape(x) for x in arrays if np.ndim(x)]
-    return max(shapes, key=math.prod, default=(1,))[0]
 
 
 def scramble(x: Array) -> Array:
@@ -34,36 +29,65 @@ def scramble(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-def thin(batch: Packed, stride: int, seed: Any = 0, replica: Any = 0) -> Packed:
-    """Keeps one example from each run of `stride`, chosen anew for each run.
+@dataclasses.dataclass(frozen=True)
+class Thinning:
+    """Keeps one example from each run of them, chosen anew for each run.
 
-    The choice depends on `seed` and on the run's place in the batch of all replicas,
-    so it is the same on any number of devices.
+    The choice depends on `seed` and on the run's place in the batch of all the devices
+    of `axes`, so it is the same on any number of devices.
     """
-    if stride == 1:
-        return batch
-    count = examples(batch.arrays)
-    runs = count // stride
 
-    def choose(arrays: Sequence[Array], seed: Any, replica: Any) -> list[Array]:
-        places = jnp.arange(runs, dtype=jnp.uint32) + jnp.uint32(replica * runs)
-        chosen = (scramble(places + jnp.uint32(seed)) % stride).astype(jnp.int32)
-        pick = jax.vmap(lambda x, i: jax.lax.dynamic_index_in_dim(x, i, keepdims=False))
-        return [pick(x.reshape(runs, stride, *x.shape[1:]), chosen) for x in arrays]
+    seed: Array
+    axes: tuple[Hashable, ...]
 
-    long = [x for x in batch.arrays if np.shape(x)[:1] == (count,)]
-    kept = iter(_sharding.automatic(choose, long, seed, replica, like=long))
-    arrays = (next(kept) if np.shape(x)[:1] == (count,) else x for x in batch.arrays)
-    return dataclasses.replace(batch, arrays=tuple(arrays))
+    def batch(self, batch: Packed, stride: int) -> Packed:
+        arrays = [
+            self.array(x, stride) if np.shape(x)[:1] == (batch.examples,) else x
+            for x in batch.arrays
+        ]
+        return dataclasses.replace(batch, arrays=tuple(arrays))
+
+    def array(self, x: Array, stride: int, axis: int = 0) -> Array:
+        if stride == 1:
+            return x
+        runs = x.shape[axis] // stride
+
+        def choose(x: Array, seed: Array) -> Array:
+            replica = jax.lax.axis_index(self.axes) if self.axes else 0
+            places = jnp.arange(runs, dtype=jnp.uint32) + jnp.uint32(replica * runs)
+            chosen = (scramble(places + seed) % stride).astype(jnp.int32)
+            x = jnp.moveaxis(x, axis, 0)
+            pick = jax.vmap(
+                lambda x, i: jax.lax.dynamic_index_in_dim(x, i, keepdims=False)
+            )
+            return jnp.moveaxis(
+                pick(x.reshape(runs, stride, *x.shape[1:]), chosen), 0, axis
+            )
+
+        return _sharding.automatic(choose, x, self.seed, like=x)
+
+
+def longest_stride(
+    rows: Any, examples: Any, like: Any, axes: tuple[Hashable, ...]
+) -> int:
+    """Returns the largest power of 2 that leaves enough of each device's `rows`."""
+    if not isinstance(examples, int) or not isinstance(rows, int | float):
+        return 1  # The sizes are symbolic.
+    mesh, replicas, stride = _sharding.mesh_of(like), parallel.sum(1, axes), 1
+    while (
+        rows * replicas >= 2 * stride * ENOUGH_ROWS
+        and examples * replicas % (2 * stride * _EXAMPLES_MULTIPLE) == 0
+        and examples % (2 * stride * math.gcd(examples, mesh.size if mesh else 1)) == 0
+    ):
+        stride *= 2
+    return stride
 
 
 def choose(
     model: Model,
     batch: Packed,
     retrace: Callable[[Packed], Model],
-    *,
-    replicas: int,
-    shards: int,
+    axes: tuple[Hashable, ...],
 ) -> tuple[Model, int]:
     """Returns the model to measure and its stride, which is 1 unless more is safe.
 
@@ -75,40 +99,27 @@ def choose(
         model: The loss on the whole batch.
         batch: This replica's batch.
         retrace: Traces the loss on another batch.
-        replicas: The size of the mapped axis.
-        shards: The number of devices that `batch` may be sharded over.
     """
-    count = examples(batch.arrays)
-    rows, stride = _typical_rows(model) * replicas, 1
-    while (
-        rows >= 2 * stride * ENOUGH_ROWS
-        and count * replicas % (2 * stride * _EXAMPLES_MULTIPLE) == 0
-        and count % (2 * stride * math.gcd(count, shards)) == 0
-    ):
-        stride *= 2
+    if not all(isinstance(n, int) for x in batch.arrays for n in np.shape(x)):
+        return model, 1
+    stride = longest_stride(_fewest_rows(model), batch.examples, batch.arrays, axes)
     if stride == 1:
         return model, 1
     try:
-        thinned = retrace(thin(batch, stride))
-    except Exception:  # The model insists on its batch size, in its own words.
+        thinned = retrace(Thinning(jnp.uint32(0), ()).batch(batch, stride))
+    except Exception:
+        # The same loss has just been traced, so this is how it refuses another size.
+        logging.getLogger("kfac_lite").info("The batch is not thinned.", exc_info=True)
         return model, 1
     same = _outline(thinned) == _outline(model)
-    fewer = _typical_rows(thinned) * stride == _typical_rows(model)
+    fewer = _fewest_rows(thinned) * stride == _fewest_rows(model)
     return (thinned, stride) if same and fewer else (model, 1)
 
 
-def _typical_rows(model: Model) -> float:
-    """Returns the rows a layer sees in one call: the median over kernels' entries."""
-    layers = sorted(
-        (sum(map(_rows, layer.uses)), layer.kernel.size)
-        for layer in model.layers
-        if layer.kernel and layer.kind != "embedding"
-    )
-    left = sum(size for _, size in layers) / 2
-    for rows, size in layers:
-        if (left := left - size) <= 0:
-            return rows
-    return 0
+def _fewest_rows(model: Model) -> float:
+    """Returns the rows that the layer with the fewest sees in one call."""
+    kernels = (x for x in model.layers if x.kernel and x.kind != "embedding")
+    return min((sum(map(_rows, layer.uses)) for layer in kernels), default=0)
 
 
 def _rows(use: Use) -> float:

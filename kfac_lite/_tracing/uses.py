@@ -19,14 +19,20 @@ class NotALayer(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """An equation, one of whose operands is a view of parameters."""
+    """An equation, one of whose operands is a view of parameters.
+
+    Attributes:
+        shapes: Those of the parameters, and then of the low-rank kernels.
+        attention: Whether the result is known to go into attention.
+    """
 
     site: Site
     eqn: JaxprEqn
     inputs: Sequence[Node]
     operand: int
     result: Node
-    sizes: Sequence[int]
+    shapes: Sequence[tuple[int, ...]]
+    attention: bool
 
     def use(
         self,
@@ -38,7 +44,7 @@ class Call:
     ) -> Use:
         """Records a use whose `axes` are its groups, then those of one kernel."""
         stack = digits.merge(*(axis for _, axis in piece.scans), axes[0])
-        size = self.sizes[piece.source]
+        size = math.prod(self.shapes[piece.source])
         found = layout.make(piece.source, size, piece.offset, stack, *axes[1:])
         if found is None:
             raise NotALayer("is repeated or scattered before it is used")
@@ -57,9 +63,19 @@ class Call:
             self.result,
         )
 
-    def input_key(self, *geometry: object) -> tuple:
-        other = self.inputs[1 - self.operand]
-        return (other.origin or other, *geometry)
+    def members(self, piece: Piece, outputs: Axis, kernel_axes: int) -> int:
+        """Returns how many separate layers a kernel's `outputs` run over.
+
+        An ensemble or a mixture of experts puts its members on the first axis of a
+        weight that has one axis more than a kernel needs. Attention's projections may
+        look the same, and are told apart by where their result goes.
+        """
+        shape = self.shapes[piece.source][len(piece.scans) :]
+        if self.attention or len(shape) <= kernel_axes:
+            return 1
+        count, size = shape[0], digits.size(outputs)
+        split = size % count == 0 and digits.regroup(outputs, (count, size // count))
+        return count if split and split[0] == digits.contiguous(shape)[0] else 1
 
 
 def _join(piece: Piece, axes: Sequence[int]) -> Axis:
@@ -85,6 +101,11 @@ def _dense(call: Call, piece: Piece) -> Use:
     stack = [i for i in batch if not _is_broadcast(piece.axes[batched[own][i]])]
     first = len(batch) + (len(free[0]) if own else 0)
     features = range(first, first + len(free[own]))
+    members = 1
+    if len(features) > 1:
+        members = call.members(piece, piece.axes[free[own][0]], len(stack) + 2)
+    # A first output axis that runs over members belongs to the stack.
+    own_axes = int(members == piece.shape[free[own][0]] > 1) if features else 0
 
     def rows(var: object, places: dict[int, int], *named: Sequence[int]) -> Rows:
         corner, shape = [0] * len(shape_of(var)), list(shape_of(var))
@@ -106,12 +127,13 @@ def _dense(call: Call, piece: Piece) -> Use:
     outputs = rows(
         call.eqn.outvars[0],
         dict(zip((*batch, *features), (*batched[own], *free[own]))),
-        stack,
-        features,
+        [*stack, *features[:own_axes]],
+        features[own_axes:],
     )
-    roles = ([batched[own][i] for i in stack], contracted[own], free[own])
+    groups = [batched[own][i] for i in stack] + free[own][:own_axes]
+    roles = groups, contracted[own], free[own][own_axes:]
     use = call.use("dense", piece, [_join(piece, r) for r in roles], outputs, inputs)
-    use.input_key = call.input_key(inputs, piece.scale, use.scans)
+    use.members = members if own_axes else 1
     return use
 
 
@@ -142,7 +164,9 @@ def _conv(call: Call, piece: Piece) -> Use:
     if piece.shape != shape_of(call.eqn.invars[1]):
         raise NotALayer("is only a part of a convolution's kernel")
     _, (out, channel, *window), (_, features, *_) = params["dimension_numbers"]
-    groups = params["feature_group_count"]
+    groups, members = params["feature_group_count"], 1
+    if groups == 1:
+        groups = members = call.members(piece, piece.axes[out], len(piece.axes))
     split = digits.regroup(piece.axes[out], (groups, piece.shape[out] // groups))
     if split is None:
         raise NotALayer("is repeated or scattered before it is used")
@@ -150,8 +174,7 @@ def _conv(call: Call, piece: Piece) -> Use:
     outputs = Rows((0,) * len(shape), shape, (), (features,))
     axes = (split[0], _join(piece, (*window, channel)), split[1])
     use = call.use("conv", piece, axes, outputs)
-    geometry = [piece.shape[i] for i in window], sorted(params.items())
-    use.input_key = call.input_key(repr(geometry), piece.scale, use.scans)
+    use.members = members
     return use
 
 
@@ -197,8 +220,32 @@ RECOGNISERS: dict[str, Callable[[Call, Piece], Use]] = {
 }
 
 
-def as_bias(addition: Use, sign: float, use: Use, product: Product) -> Bias | None:
-    """Returns `addition` as the bias of `use`, if it adds one entry to each output."""
+def join_parts(found: Sequence[Use]) -> list[Use]:
+    """Makes one use of the real and the imaginary part of a complex kernel."""
+    pair = views.complex_pair([use.piece for use in found])
+    if pair is None or found[0].kind == "scale_and_shift":
+        return list(found)
+    real, imag = found if found[0].piece is pair[0] else found[::-1]
+    real.layout = dataclasses.replace(real.layout, imag=imag.layout)
+    return [real]
+
+
+def as_bias(
+    additions: Sequence[Use], sign: float, use: Use, product: Product
+) -> Bias | None:
+    """Returns what is added as the bias of `use`, if it has one entry for each output.
+
+    `additions` holds one use, or a complex bias's real and imaginary part.
+    """
+    real, *imag = places = [_bias_layout(x, use, product) for x in additions]
+    if real is None or None in places:
+        return None
+    place = dataclasses.replace(real, imag=imag[0] if imag else None)
+    scale = sign * additions[0].piece.scale / product.piece.scale
+    return Bias(tuple(additions), place, scale, product.path)
+
+
+def _bias_layout(addition: Use, use: Use, product: Product) -> layout.Layout | None:
     bias, rows = addition.piece, use.outputs
     if bias.shifted or addition.scans != use.scans:
         return None
@@ -224,5 +271,4 @@ def as_bias(addition: Use, sign: float, use: Use, product: Product) -> Bias | No
     found = layout.make(bias.source, addition.layout.leaf_size, bias.offset, flat)
     if found is None or math.prod(found.shape) != stack * outputs:
         return None
-    found = dataclasses.replace(found, shape=(stack, 1, outputs))
-    return Bias(addition, found, sign * bias.scale / product.piece.scale, product.path)
+    return dataclasses.replace(found, shape=(stack, 1, outputs))

@@ -32,7 +32,7 @@ class Piece:
     axes: tuple[Axis, ...]
     corner: tuple[int, ...]
     scans: tuple[tuple[Site, Axis], ...] = ()
-    scale: float = 1.0
+    scale: complex = 1.0
     shifted: bool = False
 
     @property
@@ -66,11 +66,23 @@ def whole(source: int, shape: Sequence[int]) -> Piece:
     return Piece(source, 0, digits.contiguous(shape), (0,) * len(shape))
 
 
-def scaled(view: View, scale: float, shifted: bool = False) -> View:
+def scaled(view: View, scale: complex, shifted: bool = False) -> View:
     return tuple(
         dataclasses.replace(p, scale=p.scale * scale, shifted=p.shifted or shifted)
         for p in view
     )
+
+
+def complex_pair(pieces: Sequence[Piece]) -> tuple[Piece, Piece] | None:
+    """Returns the real and the imaginary part, if these pieces are ``re + 1j * im``."""
+    if len(pieces) != 2:
+        return None
+    for real, imag in (pieces, pieces[::-1]):
+        aligned = (real.shape, real.corner) == (imag.shape, imag.corner)
+        distinct = (real.source, real.offset) != (imag.source, imag.offset)
+        if aligned and distinct and imag.scale == 1j * real.scale:
+            return real, imag
+    return None
 
 
 def broadcast(

@@ -31,14 +31,12 @@ def nan_unless(ok: Array, x: Array) -> Array:
 
 
 def square(matrix: ArrayLike) -> Array:
-    """Returns a stack of real square matrices, in float32 or wider."""
+    """Returns a stack of square matrices, in float32 or wider."""
     matrix = jnp.asarray(matrix)
     if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
         raise ValueError(
             f"Expected square matrices of shape (..., n, n), got {matrix.shape}."
         )
-    if jnp.iscomplexobj(matrix):
-        raise TypeError(f"Expected real matrices, got dtype {matrix.dtype}.")
     return matrix.astype(jnp.promote_types(matrix.dtype, jnp.float32))
 
 
@@ -81,6 +79,36 @@ def pad(x: Array, shape: Sequence[int]) -> Array:
 def matmul(a: Array, b: Array) -> Array:
     """Multiplies at full precision, which accelerators do not by default."""
     return jnp.matmul(a, b, precision="highest")
+
+
+def wants_full_precision() -> bool:
+    """Whether the user has asked JAX for matrix products in full precision."""
+    asked = jax.config.values["jax_default_matmul_precision"]
+    return asked in ("highest", "float32", "F32_F32_F32", "F64_F64_F64")
+
+
+def in_half_precision(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Has an accelerator run a function of float32 arrays in bfloat16."""
+
+    def cast(tree: Any, dtype: Any) -> Any:
+        return jax.tree.map(lambda x: x.astype(dtype), tree)
+
+    def halved(*arguments: Any) -> Any:
+        return cast(function(*cast(arguments, jnp.bfloat16)), jnp.float32)
+
+    single = all(x.dtype == jnp.float32 for x in jax.tree.leaves(arguments))
+    if wants_full_precision() or not single:
+        return function(*arguments)
+    return jax.lax.platform_dependent(*arguments, cpu=function, default=halved)
+
+
+def adjoint(x: Array) -> Array:
+    """Returns the conjugate transpose, which for real matrices is the transpose."""
+    return x.mT.conj()
+
+
+def abs_square(x: Array) -> Array:
+    return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else x * x
 
 
 def nonzero(x: Array) -> Array:

@@ -11,12 +11,15 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from kfac_lite.linalg._common import (
+    abs_square,
     add_diagonal,
+    adjoint,
     matmul,
     nan_unless,
     nonzero,
     square,
     usual_promotion,
+    wants_full_precision,
 )
 
 _MAX_ROOT_STEPS = 50
@@ -77,16 +80,20 @@ def orthogonalize(
     if x.ndim < 2:
         raise ValueError(f"Expected matrices of shape (..., m, n), got {x.shape}.")
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    result_type, wide = x.dtype, x.shape[-2] <= x.shape[-1]
     x /= nonzero(jnp.abs(x).max((-2, -1), keepdims=True))  # Or the norm underflows.
     x /= nonzero(jnp.linalg.norm(x, axis=(-2, -1), keepdims=True))
-    x = x.astype(dtype or result_type)
+    return polar_iterations(x.astype(dtype or x.dtype), steps).astype(x.dtype)
+
+
+def polar_iterations(x: Array, steps: int) -> Array:
+    """The iterations of `orthogonalize`, on matrices whose Frobenius norm is 1."""
+    wide = x.shape[-2] <= x.shape[-1]
     for quintic in _quintics(min(2e-3 * 3.6 ** (5 - steps), 0.5), steps):
-        a, b, c = _opaque(quintic, result_type)
-        gram = x @ x.mT if wide else x.mT @ x
+        a, b, c = _opaque(quintic, jnp.promote_types(x.dtype, jnp.float32))
+        gram = x @ adjoint(x) if wide else adjoint(x) @ x
         polynomial = add_diagonal(b * gram + c * (gram @ gram), a).astype(x.dtype)
         x = polynomial @ x if wide else x @ polynomial
-    return x.astype(result_type)
+    return x
 
 
 @usual_promotion
@@ -124,7 +131,8 @@ def quick_inverse_root(
     # The coupled iteration, with each cubic stretched to lift the smallest singular
     # value fastest (Chen and Chow, 2014). The margin is for rounding.
     dtype = dtype or matrix.dtype
-    multiply = functools.partial(jnp.matmul, precision="high")
+    precision = "highest" if wants_full_precision() else "high"
+    multiply = functools.partial(jnp.matmul, precision=precision)
     y = product = (add_diagonal(matrix, damping) / scale * _LIFT).astype(dtype)
     z, low, margin = None, _QUICK_CONDITION**-0.5, 1.04
     while True:
@@ -141,7 +149,7 @@ def quick_inverse_root(
         y = multiply(y, factor)
         product = multiply(z, y)
     error = add_diagonal(product.astype(matrix.dtype) / _LIFT, -1)
-    error = jnp.square(error).sum((-2, -1), keepdims=True)
+    error = abs_square(error).sum((-2, -1), keepdims=True)
     return nan_unless(error < 0.1 * matrix.shape[-1], z / jnp.sqrt(scale))
 
 
@@ -171,7 +179,7 @@ def newton_schulz_inverse_root(matrix: Array) -> Array:
         step, _, _, done, error = carry
         return (step < _MAX_ROOT_STEPS) & jnp.any(~done & jnp.isfinite(error))
 
-    one = jnp.ones_like(y[..., 0, 0])
+    one = jnp.ones_like(y[..., 0, 0].real)
     start = (0, y, add_diagonal(jnp.zeros_like(y), 1), one == 0, one)
     _, _, z, done, _ = jax.lax.while_loop(unfinished, iterate, start)
     return nan_unless(done[..., None, None], z / jnp.sqrt(scale))

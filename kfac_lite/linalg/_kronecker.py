@@ -33,7 +33,7 @@ def kron_multiply(
     Args:
         factors: Each of shape ``(..., n_i, n_i)``, or None for the identity.
         x: Shape ``(..., n_1, ..., n_k)``, or flat if no factor is None or stacked.
-        transpose: Whether to apply the transposed factors.
+        transpose: Whether to apply the factors' conjugate transposes.
         precision: That of the matrix products.
 
     Examples:
@@ -62,6 +62,7 @@ def kron_multiply(
         if factor is None:
             x = jnp.moveaxis(x, -1, -count)
         else:
+            factor = factor.conj() if transpose else factor
             x = jnp.einsum(spec, factor, x, precision=precision)
     return x.reshape(shape) if len(shape) == 1 and x.size == shape[0] else x
 

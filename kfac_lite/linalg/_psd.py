@@ -1,4 +1,7 @@
-"""Damped inverses, roots and powers of positive semi-definite matrices."""
+"""Damped inverses, roots and powers of positive semi-definite matrices.
+
+The matrices are real and symmetric, or complex and Hermitian.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,6 +14,7 @@ from jax.typing import ArrayLike
 
 from kfac_lite.linalg._common import (
     add_diagonal,
+    adjoint,
     choose,
     drop_rounding_noise,
     matmul,
@@ -64,7 +68,8 @@ def power(matrix: ArrayLike, exponent: ArrayLike, damping: ArrayLike = 0.0) -> A
                [0. , 0. ]], dtype=float32)
     """
     matrix = square(matrix)
-    return _power(matrix, *(jnp.asarray(x, matrix.dtype) for x in (exponent, damping)))
+    real = jnp.finfo(matrix.dtype).dtype
+    return _power(matrix, jnp.asarray(exponent, real), jnp.asarray(damping, real))
 
 
 def _damped_spectrum(matrix: Array, damping: Array) -> tuple[Array, Array]:
@@ -78,7 +83,9 @@ def _damped_spectrum(matrix: Array, damping: Array) -> tuple[Array, Array]:
 @jax.custom_jvp
 def _power(matrix: Array, exponent: Array, damping: Array) -> Array:
     values, vectors = _damped_spectrum(matrix, damping)
-    return matmul(vectors * pseudo_power(values, exponent)[..., None, :], vectors.mT)
+    return matmul(
+        vectors * pseudo_power(values, exponent)[..., None, :], adjoint(vectors)
+    )
 
 
 @_power.defjvp
@@ -109,9 +116,13 @@ def _power_tangent(
     )
     kept = (values[..., :, None] > 0) & (values[..., None, :] > 0)
     slopes = jnp.where(kept, b ** (exponent - 1) * ratio, 0)
-    rotated = slopes * matmul(vectors.mT, matmul((change + change.mT) / 2, vectors))
+    rotated = slopes * matmul(
+        adjoint(vectors), matmul((change + adjoint(change)) / 2, vectors)
+    )
     rates = pseudo_power(values, exponent) * jnp.log(nonzero(values)) * d_exponent
-    return matmul(matmul(vectors, rotated) + vectors * rates[..., None, :], vectors.mT)
+    return matmul(
+        matmul(vectors, rotated) + vectors * rates[..., None, :], adjoint(vectors)
+    )
 
 
 @jax.custom_jvp
@@ -175,7 +186,7 @@ def inverse(
 
     def by_product(matrix: Array) -> Array:
         root = inverse_cholesky(matrix, damping)
-        return matmul(root.mT, root)
+        return matmul(adjoint(root), root)
 
     # A second triangular solve is half a product's arithmetic, but it is serial.
     return jax.lax.platform_dependent(

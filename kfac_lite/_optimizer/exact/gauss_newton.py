@@ -1,0 +1,213 @@
+"""`gauss_newton`: the exact damped Gauss-Newton step, and SPRING."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from kfac_lite import parallel
+from kfac_lite._optimizer import options
+from kfac_lite._optimizer.exact.control import Objective
+from kfac_lite._optimizer.exact.quadratic import Quadratic, dot
+from kfac_lite._optimizer.exact.shell import Exact
+from kfac_lite._optimizer.exact.system import System, check_size
+from kfac_lite._optimizer.inputs import Inputs
+from kfac_lite._optimizer.options import Options
+from kfac_lite._optimizer.plan.table import Plan
+from kfac_lite._optimizer.stacks.groups import Leaves
+from kfac_lite._optimizer.state.fields import ExactState, saturating_add
+from kfac_lite._tracing.loss import Call, LossFn
+from kfac_lite.linalg._common import nonzero, safe_sqrt
+
+# With a learning rate, this is the damping of SPRING's paper.
+_FIXED_DAMPING = 1e-3
+# Without one: what a well predicted step multiplies the damping by, and the lengths that
+# are tried along the step.
+_DAMPING_DECAY = 0.5
+_LENGTHS = (1.0, 0.5, 0.25, 0.125)
+_FLOOR = 1.0
+
+
+class _Numbers(NamedTuple):
+    """A `damping` of 0 is to be chosen on the first step. Nothing here is random."""
+
+    learning_rate: Any
+    damping: Any
+    momentum: Any
+    norm_constraint: Any
+    seed: int = 0
+
+
+def gauss_newton(
+    loss_fn: LossFn,
+    example_batch: Any,
+    *,
+    learning_rate: optax.ScalarOrSchedule | None = None,
+    damping: optax.ScalarOrSchedule | None = None,
+    momentum: optax.ScalarOrSchedule | None = None,
+    norm_constraint: optax.ScalarOrSchedule | None = None,
+    has_aux: bool = False,
+    axis_name: Hashable | None = None,
+    example_params: optax.Params | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    r"""The exact damped Gauss-Newton step, for a loss from `kfac_lite.losses`.
+
+    With $F = J^T H J$ for the batch's Gauss-Newton matrix and $g$ for the gradient, the
+    update is
+
+    $$-\eta \, (F + \lambda I)^{-1} g.$$
+
+    It is solved among the predictions or the parameters, whichever are fewer, and from
+    each layer's inputs and cotangents wherever that is cheaper than the Jacobian. Time
+    grows with the cube of that number, and memory with its square. `update` needs
+    ``params`` and ``batch=``.
+
+    **Without a learning rate** there is nothing to tune. $\lambda$ follows the rule of
+    Levenberg and Marquardt, $\eta$ is the best of 1, ½, ¼ and ⅛, and a step that would
+    raise the loss is rejected. A gradient that is not that of `loss_fn` is followed as
+    in `adaptive_kfac`. Use float64 for more than three or four digits: `diagnostics`
+    says when rounding limits the step.
+
+    **With one**, $\lambda$ is fixed, and this is stochastic reconfiguration (MinSR).
+    With `momentum` it is SPRING (Goldshlager, Abrahamsen and Lin, 2024), whose
+    direction is $\phi = (F + \lambda I)^{-1} (g + \lambda \mu \, \phi_\text{last})$.
+
+    Args:
+        learning_rate: $\eta$, a number or a schedule.
+        damping: $\lambda$, which is absolute. With a rate it may be a schedule, and None
+            means 1e-3. Without one it is only where $\lambda$ starts, and None means
+            the mean eigenvalue.
+        momentum: $\mu$. It needs a rate, and may be a schedule.
+        norm_constraint: The largest squared Euclidean length of an update, after the
+            rate has multiplied it. It needs a rate, and may be a schedule. The other
+            arguments are as in `kfac`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from kfac_lite import losses
+        >>> def loss_fn(w, x):
+        ...     return losses.l2_loss(x @ w, jnp.array([3.0, 4.0])).sum()
+        >>> w, x = jnp.zeros(2), jnp.array([[1.0, 0.0], [0.0, 2.0]])
+        >>> tx = gauss_newton(loss_fn, x, learning_rate=1.0, damping=1e-6)
+        >>> updates, _ = tx.update(jax.grad(loss_fn)(w, x), tx.init(w), w, batch=x)
+        >>> print(updates.round(3))
+        [3. 2.]
+    """
+    springs = {"momentum": momentum, "norm_constraint": norm_constraint}
+    for name in (
+        x for x in springs if springs[x] is not None and learning_rate is None
+    ):
+        raise ValueError(
+            f"`{name}` needs a `learning_rate`: without one, `gauss_newton` chooses its "
+            "own step. Give it a rate, or drop the option."
+        )
+    ranges = [
+        (options.NON_NEGATIVE, "learning_rate", learning_rate),
+        (options.POSITIVE, "damping", damping),
+        (options.FRACTION, "momentum", momentum),
+        (options.POSITIVE, "norm_constraint", norm_constraint),
+    ]
+    for allowed, name, value in (x for x in ranges if x[2] is not None):
+        allowed.check(True, **{name: value})
+    if damping is None:
+        damping = 0.0 if learning_rate is None else _FIXED_DAMPING
+    static = Options("gauss_newton", options.axes_of(axis_name))
+    optimizer = Exact(
+        static,
+        Inputs(static, loss_fn, example_batch, has_aux, example_params),
+        _Numbers(learning_rate, damping, momentum, norm_constraint),
+        _step,
+        functools.partial(check_size, devices=1),
+    )
+    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+
+
+def _step(
+    plan: Plan,
+    call: Call,
+    numbers: _Numbers,
+    state: ExactState,
+    gradient: Leaves,
+    last: Leaves,
+    ok: Array,
+) -> tuple[Leaves, Leaves, ExactState]:
+    check_size(plan, call, parallel.sum(1, plan.options.axes))
+    model = Quadratic(plan, call)
+    system = System(plan, call, model, {i: (x != 0).any() for i, x in gradient.items()})
+    size = jnp.trace(system.matrix)
+    # Rounding moves the eigenvalues by about this much.
+    least = _FLOOR * jnp.finfo(size.dtype).eps * size
+
+    if numbers.learning_rate is not None:
+        damping = jnp.asarray(numbers.damping, plan.dtype)
+        step, direction = _spring(system, numbers, damping, gradient, last)
+        solved = jnp.isfinite(dot(direction, direction))
+        step = {i: jnp.where(ok & solved, x, 0) for i, x in step.items()}
+        last, after = optax.tree.where(ok & solved, direction, last), damping
+    else:
+        objective = Objective.of(model, gradient, last, state)
+        damping = jnp.where(state.damping > 0, state.damping, size / len(system.matrix))
+        damping = jnp.maximum(damping, least)
+        step, change, predicted, best = _search(
+            system, objective, nonzero(damping + objective.excess_curvature)
+        )
+        solved = jnp.isfinite(predicted)
+        step, last, state = objective.conclude(state, step, last, ok, best <= 0)
+        after = damping * objective.damping_factor(change, predicted, _DAMPING_DECAY)
+
+    usable = ok & jnp.isfinite(size)
+    estimates = state.estimates._replace(
+        skipped_statistics=saturating_add(
+            state.estimates.skipped_statistics, ok & ~usable
+        ),
+        failed_factorizations=saturating_add(
+            state.estimates.failed_factorizations, usable & ~solved
+        ),
+    )
+    rounded = saturating_add(
+        state.rounded_steps, usable & (size > 0) & (~solved | (damping <= least))
+    )
+    after = jnp.where(
+        usable & jnp.isfinite(after), after.astype(plan.dtype), state.damping
+    )
+    return (
+        step,
+        last,
+        state.with_damping(after)._replace(estimates=estimates, rounded_steps=rounded),
+    )
+
+
+def _spring(
+    system: System, numbers: _Numbers, damping: Array, gradient: Leaves, last: Leaves
+) -> tuple[Leaves, Leaves]:
+    """Returns the step, and its direction."""
+    momentum = 0 if numbers.momentum is None else numbers.momentum
+    direction = system.solve(
+        gradient, optax.tree.scale(damping * momentum, last), damping
+    )
+    rate = numbers.learning_rate
+    if numbers.norm_constraint is not None:
+        length = nonzero(safe_sqrt(dot(direction, direction)))
+        rate = jnp.minimum(rate, numbers.norm_constraint**0.5 / length)
+    return optax.tree.scale(-rate, direction), direction
+
+
+def _search(
+    system: System, objective: Objective, damping: Array
+) -> tuple[Leaves, Array, Array, Array]:
+    """Returns the best step, the full step's change and prediction, and the best change."""
+    gradient = objective.gradient
+    direction = system.solve(gradient, optax.tree.zeros_like(gradient), damping)
+
+    def along(length: Array) -> Leaves:
+        return {i: -length.astype(x.dtype) * x for i, x in direction.items()}
+
+    lengths = jnp.array(_LENGTHS, damping.dtype)
+    changes = jax.vmap(lambda x: objective.change(along(x)))(lengths)
+    changes = jnp.where(jnp.isnan(changes), jnp.inf, changes)
+    predicted = -dot(gradient, direction) / 2
+    return along(lengths[changes.argmin()]), changes[0], predicted, changes.min()

@@ -1,0 +1,1 @@
+"""A static table of each parameter's block, rule, shapes and bytes."""

@@ -1,0 +1,1 @@
+"""When statistics are gathered, their moving averages, and the inverses."""

@@ -1,0 +1,1 @@
+"""What the optimizers keep between steps, and how a stored state is opened."""

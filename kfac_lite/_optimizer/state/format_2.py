@@ -1,0 +1,21 @@
+"""Turns a state of format 2 into one of format 3.
+
+Format 3 counts each factor's rows, and says which batch they came from. It has no use
+for the first size of each weight, and the natural step's curvatures are in its cache.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kfac_lite._optimizer.state.fitting import Nested
+
+
+def upgrade(state: Nested, rule: str, moments: Mapping[str, Any]) -> Nested:
+    estimates = state["estimates"]
+    return state | {
+        "format_version": 3,
+        "estimates": estimates
+        | {"rows": estimates["weights"], "from_example_batch": 0},
+        "rounded_steps": 0,
+        "cache": {"layout": 0},
+    }

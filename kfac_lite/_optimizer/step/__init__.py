@@ -1,0 +1,1 @@
+"""From the gradient to the step: momentum, preconditioning and length."""

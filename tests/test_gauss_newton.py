@@ -1,0 +1,330 @@
+"""`gauss_newton`, against dense solves."""
+
+import arrangements
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import toys
+from jax import lax
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from toys import assert_close, normal
+
+import kfac_lite
+from kfac_lite import losses
+from kfac_lite._curvature import gram, jacobian
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def network(p, x):
+    return jnp.tanh(x @ p["w"] + p["b"]) @ p["v"]
+
+
+def burgers(p, x):
+    def u(point):
+        return network(p, point)[0]
+
+    def residual(point):
+        slope = jax.grad(u)(point)
+        return (
+            slope[0]
+            + u(point) * slope[1]
+            - 0.1 * jax.grad(lambda y: jax.grad(u)(y)[1])(point)[1]
+        )
+
+    return jnp.concatenate([jax.vmap(residual)(x), jax.vmap(u)(2 * x[:2])])
+
+
+def recurrent(p, x):
+    h, _ = lax.scan(
+        lambda h, x: (jnp.tanh(h @ p["u"] + x[:, None]), None), x @ p["w"], x.T
+    )
+    return (
+        lax.scan(lambda h, w: (jnp.sin(h @ w), None), h, p["stack"])[0] * p["b"]
+    ) @ p["v"]
+
+
+def attention(p, x):
+    h = p["table"][(jnp.abs(x) * 3).astype(int) % 5]
+    h = nn.dot_product_attention(*[(h @ p["u"])[:, :, None]] * 3)[:, :, 0]
+    return (h @ p["table"].T).reshape(-1, 5)
+
+
+def convolution(p, x):
+    h = jax.nn.relu(lax.conv(x[:, None], p["kernel"], (1,), "SAME") + p["b"][:, None])
+    return nn.max_pool(h.mT, (2,))[:, 0] @ p["v"]
+
+
+def wavefunction(p, x):
+    matrices = (jnp.tanh(x @ p["w"]) * jnp.exp(p["b"])).reshape(-1, 2, 2)
+    values = jnp.linalg.slogdet(matrices)[1]
+    return values - values.mean()
+
+
+# Each model has the parameters that take their own part of the Jacobian.
+MODELS = {
+    "several outputs": (network, ""),
+    "derivatives": (burgers, ""),
+    "scans": (recurrent, ""),
+    "attention and a tied table": (attention, ""),
+    "a convolution": (convolution, ""),
+    "a centred determinant": (wavefunction, ""),
+    "batch norm": (
+        lambda p, x: jax.nn.standardize(jnp.tanh(x @ p["w"]), 0) @ p["v"],
+        "",
+    ),
+    "neighbours": (lambda p, x: jnp.cumsum(jnp.tanh(x @ p["w"]), 0) @ p["v"], "w"),
+    "low rank": (lambda p, x: jnp.sin(x @ (p["w"] + p["w2"] @ p["u"])), ""),
+    "a mask": (lambda p, x: jnp.sin(x @ (p["w"] * np.tri(3, 4, 1)) + p["b"]), ""),
+    "complex parts": (lambda p, x: jnp.sin(x @ (p["w"] + 1j * p["w2"])).imag, ""),
+    "a Laplacian": (
+        lambda p, x: jax.vmap(lambda x: jnp.trace(jax.hessian(network, 1)(p, x)[0]))(x),
+        "",
+    ),
+    "a fallback": (lambda p, x: jnp.tanh(x @ jnp.exp(p["w"])) @ p["v"], "w"),
+}
+SHAPES = {
+    "w": (3, 4), "w2": (3, 4), "b": (4,), "v": (4, 2), "u": (4, 4), "stack": (2, 4, 4),
+    "table": (5, 4), "kernel": (4, 1, 2),
+}  # fmt: skip
+
+
+def parameters_of(predict, x):
+    every = {
+        k: normal(*shape, seed=i) / 2 for i, (k, shape) in enumerate(SHAPES.items())
+    }
+    grads = jax.grad(lambda p: jnp.sum(jnp.sin(predict(p, x))))(every)
+    return {k: x for k, x in every.items() if grads[k].any()}
+
+
+def step_of(loss_fn, params, x, grads, **options):
+    tx = kfac_lite.gauss_newton(loss_fn, x, learning_rate=1.0, damping=0.01, **options)
+    return jax.jit(tx.update)(grads, tx.init(params), params, batch=x)[0]
+
+
+def dense_step(predict, likelihood, params, grads, damping=0.01):
+    matrix = toys.dense_ggn(predict, likelihood, params)
+    return -np.linalg.solve(matrix + damping * np.eye(len(matrix)), toys.flat(grads))
+
+
+def squares(z):
+    weights = 1 + np.arange(z.size).reshape(z.shape) % 3
+    return jnp.mean(weights * losses.l2_loss(z, jnp.ones_like(z)))
+
+
+@pytest.mark.parametrize("examples", [3, 50])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_step_is_the_dense_solve_in_either_space(name, examples, monkeypatch):
+    (predict, plain), x = MODELS[name], normal(examples, 3)
+    params, seen = parameters_of(predict, x), []
+    monkeypatch.setattr(gram, "_TILE_ROWS", 16 if examples == 50 else 3)
+    monkeypatch.setattr(
+        gram.Part,
+        "factored",
+        property(lambda x: x.block.kernel is not None and not x.pull),
+    )
+    monkeypatch.setattr(jacobian, "_MOST_PASSES_ALONE", 0)
+    original = jacobian.Structure.of
+    monkeypatch.setattr(
+        jacobian.Structure, "of", lambda *a: seen.append(original(*a)) or seen[0]
+    )
+
+    def loss_fn(p, x):
+        return squares(predict(p, x))
+
+    # A penalty makes this a gradient that `loss_fn` does not explain.
+    grads = optax.tree.add_scale(jax.grad(loss_fn)(params, x), 0.01, params)
+    want = dense_step(lambda p: predict(p, x), squares, params, grads)
+    assert_close(step_of(loss_fn, params, x, grads), want, 1e-9)
+    assert "".join(sorted(params)[i] for i in seen[0].plain) == plain
+
+
+def test_two_likelihoods_a_prior_and_a_frozen_parameter():
+    x, labels = normal(4, 3), jnp.arange(4) % 2
+    params = parameters_of(network, x) | {"u": normal(3, 3)}
+
+    def predict(p):
+        return network(p, x), jnp.tanh(x @ p["u"]), p["v"]
+
+    def likelihood(z):
+        entropy = losses.softmax_cross_entropy_with_integer_labels(z[0], labels)
+        return entropy.mean() + losses.huber_loss(z[1], delta=0.8).sum() + squares(z[2])
+
+    def loss_fn(p, _):
+        return likelihood(predict(p))
+
+    grads = jax.grad(loss_fn)(params, x) | {"b": jnp.zeros(4)}
+    got, own = step_of(loss_fn, params, x, grads), {k: params[k] for k in "uvw"}
+    want = dense_step(
+        lambda p: predict(params | p), likelihood, own, [grads[k] for k in own]
+    )
+    assert_close(got, [np.zeros(4), want], 1e-9)
+
+
+def test_spring_on_a_complex_wavefunction_takes_the_papers_steps():
+    x, energies = normal(6, 3), normal(6) + 1j * normal(6, seed=1)
+    params = {
+        k: normal(*SHAPES[k]) / 2 + 0.3j * normal(*SHAPES[k], seed=1) for k in "bw"
+    }
+    energies -= energies.mean()
+
+    def log_psi(p, x):
+        return jnp.log(jnp.cosh(x @ p["w"] + p["b"])).sum(1)
+
+    def loss_fn(p, x):
+        change = log_psi(p, x) - lax.stop_gradient(log_psi(p, x))
+        return losses.l2_loss(change - change.mean(), -energies).mean()
+
+    options = {"damping": 1e-3, "momentum": 0.9, "norm_constraint": 1e-3}
+    tx = kfac_lite.gauss_newton(
+        loss_fn, x, learning_rate=lambda t: 0.03 / (1 + t) ** 2, **options
+    )
+    state, direction, update = tx.init(params), np.zeros(16), jax.jit(tx.update)
+    for t in range(3):
+        slopes = jax.jacobian(log_psi, holomorphic=True)(params, x)
+        o = np.hstack([slopes["b"], slopes["w"].reshape(6, -1)])
+        o = (o - o.mean(0)) / 6**0.5
+        residual = -energies / 6**0.5 - 0.9 * o @ direction
+        direction = 0.9 * direction + o.conj().T @ np.linalg.solve(
+            o @ o.conj().T + 1e-3 * np.eye(6), residual
+        )
+        want = direction * min(
+            0.03 / (1 + t) ** 2, 1e-3**0.5 / np.linalg.norm(direction)
+        )
+        grads = optax.tree.conj(jax.grad(loss_fn)(params, x))
+        updates, state = update(grads, state, params, batch=x)
+        assert_close(updates, want, 1e-9)
+        params = optax.apply_updates(params, updates)
+
+
+def regression(p, x):
+    return losses.l2_loss(network(p, x), jnp.sin(x[:, :2])).mean()
+
+
+def test_without_a_rate_the_loss_never_rises_and_ends_at_rounding():
+    x = normal(8, 3)
+    params, tx = parameters_of(network, x), kfac_lite.gauss_newton(regression, x)
+    step, state, history = jax.jit(toys.make_step(tx, regression)), tx.init(params), []
+    for _ in range(80):
+        params, state = step(params, state, x)
+        history.append(float(jax.jit(regression)(params, x)))
+    assert np.all(np.diff(history) < 1e-30) and history[-1] < 1e-25
+
+
+def test_it_minimises_what_the_gradients_come_from():
+    x, y = normal(16, 5), normal(16, seed=1)
+
+    def fit(w, x):
+        return losses.l2_loss(x @ w, y).mean()
+
+    w, _ = toys.train(
+        kfac_lite.gauss_newton(fit, x),
+        60,
+        jnp.ones(5),
+        x,
+        lambda w, x: fit(w, x) + w @ w,
+    )
+    assert_close(w, np.linalg.solve(x.T @ x / 16 + 2 * np.eye(5), x.T @ y / 16), 1e-6)
+
+
+def test_float32_says_when_it_is_the_limit_and_a_failure_loses_nothing():
+    with jax.enable_x64(False):
+        x = jnp.tile(normal(2, 3), (4, 1))
+        start = parameters_of(network, x)
+        tx = kfac_lite.gauss_newton(
+            regression, x, learning_rate=1.0, damping=1e-20, momentum=0.5
+        )
+        params, state = toys.train(tx, 2, start, x, regression)
+        with pytest.warns(UserWarning, match="float64"):
+            assert kfac_lite.diagnostics(state).failed_factorizations == 2
+        toys.assert_same(params, start)
+        assert toys.is_finite(state)
+
+
+def test_a_batch_that_is_too_large_is_refused_from_its_shapes():
+    def loss_fn(w, x):
+        return losses.l2_loss(x @ w).mean()
+
+    w, x = (jax.ShapeDtypeStruct(x, float) for x in [(2000, 1000), (10_000, 2000)])
+    with pytest.raises(
+        ValueError, match=r"10,000,000 residuals.*batch of about \d+ examples"
+    ):
+        jax.eval_shape(kfac_lite.gauss_newton(loss_fn, x).init, w)
+
+
+def test_a_wide_network_needs_no_jacobian():
+    shapes = {"w": (1000, 2000), "b": (2000,), "v": (2000, 2)}
+    params = {k: jax.ShapeDtypeStruct(x, float) for k, x in shapes.items()}
+    x = jax.ShapeDtypeStruct((512, 1000), float)
+    tx = kfac_lite.gauss_newton(regression, x)
+    step = jax.jit(tx.update).lower(
+        params, jax.eval_shape(tx.init, params), params, batch=x
+    )
+    assert (
+        step.compile().memory_analysis().temp_size_in_bytes
+        < 30 * kfac_lite.tree.nbytes(params)
+    )
+
+
+@pytest.mark.parametrize("examples", [8, 32])
+@pytest.mark.parametrize("way", ["Auto", "Explicit", "shard_map", "pmap"])
+def test_devices_share_the_rows_of_a_centred_model(way, examples):
+    x, axis = normal(examples, 3), "data" if "map" in way else None
+    params = parameters_of(network, x)
+
+    def predict(p, x, axis=None):
+        z = network(p | {"b": jnp.sin(p["b"])}, x)[:, 0]
+        return z - kfac_lite.parallel.mean(z.mean(), axis)
+
+    def loss_fn(p, x):
+        return losses.l2_loss(predict(p, x, axis), x[:, 0]).mean()
+
+    tx = kfac_lite.gauss_newton(
+        loss_fn, x[:1], learning_rate=1.0, damping=0.01, axis_name=axis
+    )
+
+    def step(x):
+        return tx.update(params, state, params, batch=x)[0]
+
+    state, mesh = (
+        tx.init(params),
+        arrangements.make_mesh(AxisType["Auto" if axis else way]),
+    )
+    if way == "pmap":
+        got = kfac_lite.parallel.first(jax.pmap(step, axis)(x.reshape(8, -1, 3)))
+    else:
+        step = (
+            jax.shard_map(step, mesh=mesh, in_specs=P("data"), out_specs=P())
+            if axis
+            else step
+        )
+        with jax.set_mesh(mesh):
+            got = jax.jit(step)(arrangements.put(x, mesh, P("data")))
+    want = dense_step(
+        lambda p: predict(p, x), lambda z: jnp.mean(z**2) / 2, params, params
+    )
+    assert_close(got, want, 1e-9)
+
+
+MISTAKES = {
+    "gauss_newton.*marked": lambda: kfac_lite.gauss_newton(
+        toys.loss, toys.make_batch()
+    ).init(toys.make_params()),
+    "`momentum` needs a `learning_rate`": lambda: kfac_lite.gauss_newton(
+        regression, (), momentum=0.9
+    ),
+    "`damping` must be.*above 0": lambda: kfac_lite.gauss_newton(
+        regression, (), damping=0.0
+    ),
+    "needs a `loss_fn`": lambda: kfac_lite.gauss_newton(None, None),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named(message):
+    with pytest.raises(ValueError, match=message):
+        MISTAKES[message]()
