@@ -141,7 +141,8 @@ def mean_over_chunks(
 ) -> Any:
     """Averages a function over a large batch, with the memory of one chunk.
 
-    The bound holds under ``grad`` too, which computes each chunk again.
+    The bound holds under ``grad`` too, which computes each chunk again. A batch whose
+    size is symbolic, as under `jax.export`, is one chunk.
 
     Args:
         function: Maps some rows of ``batch`` to a pytree of means over those rows.
@@ -162,6 +163,12 @@ def mean_over_chunks(
         raise ValueError("`batch` has no rows, so it has no mean.")
     if chunk_size < 1:
         raise ValueError(f"`chunk_size` must be at least 1, got {chunk_size}.")
+
+    if jax.export.is_symbolic_dim(rows):
+        value = function(batch)
+        return (
+            Accumulator.zeros_like(value).add(value, jnp.asarray(rows)).mean(axis_name)
+        )
 
     def evaluate(start: ArrayLike, size: int) -> Any:
         return jax.checkpoint(lambda i: function(slice_leading(batch, i, size)))(start)

@@ -59,12 +59,18 @@ def test_the_default_step_in_half_precision_follows_its_formula(monkeypatch, cos
     tx = kfac_lite.scale_by_kfac(loss_fn, (), estimator="per_class")
     grads = jax.jit(jax.grad(loss_fn))(params, ())
     step, _ = tx.update(grads, tx.init(params), params, batch=())
+
+    def across(x, w):
+        """Returns the unit vector along what is left of `x` without its part along `w`."""
+        x = x - w * np.vdot(w, x) / np.vdot(w, w)
+        return x / np.linalg.norm(x)
+
     jacobians = jax.vmap(jax.jacobian(rest), (0, None))(outputs(params), params["head"])
     g = root(np.einsum("rzi,rzj->ij", jacobians, jacobians))
     for name, rows in [("a", x), ("b", np.sin(x))]:
         a = root(rows.T @ rows)
-        want = a @ scipy.linalg.polar(a @ grads[name] @ g)[0] @ g
-        assert_close(step[name], 0.2 * want / np.sqrt(np.mean(want**2)), 0.1)
+        want = a @ kfac_lite.linalg.orthogonalize(a @ grads[name] @ g, steps=3) @ g
+        assert_close(*(across(x, params[name]) for x in (step[name], want)), 0.05)
 
 
 @pytest.mark.parametrize("width", [None, 8])

@@ -63,9 +63,8 @@ def test_init_needs_only_shapes(level):
 def test_the_swap_needs_params_only_for_weight_decay():
     tx = kfac_lite.kfac(1e-2)
     state = tx.init(PARAMS)
-    updates, (own, *rest) = tx.update(GRADS, state, PARAMS)
-    own = own._replace(first_rms=state[0].first_rms)  # Only `params` can show this.
-    toys.assert_same(tx.update(GRADS, state), (updates, (own, *rest)))
+    zeros = optax.tree.zeros_like(PARAMS)
+    toys.assert_same(tx.update(GRADS, state), tx.update(GRADS, state, zeros))
     with pytest.raises(ValueError, match="`params` is missing"):
         kfac_lite.kfac(1e-2, weight_decay=0.1).update(GRADS, state)
 
@@ -135,7 +134,8 @@ def test_inject_hyperparams(plain):
     state = optax.tree.set(state, learning_rate=jnp.float32(0), damping=jnp.float32(2))
     after, state = step(params, state, BATCH)
     toys.assert_same(after, params)
-    assert kfac_lite.diagnostics(state).damping == 2
+    first = kfac_lite.diagnostics(tx.init(PARAMS)).damping
+    assert kfac_lite.diagnostics(state).damping == pytest.approx(20 * first)
 
 
 def test_inject_hyperparams_with_an_array_for_a_batch_and_a_shape_option():
@@ -157,16 +157,15 @@ def test_multi_steps_averages_gradients_and_steps_once(plain):
     assert kfac_lite.diagnostics(state).step == 10
 
 
-@with_loss
-def test_a_wrapper_that_drops_the_batch_is_explained(level):
-    multi = optax.MultiSteps(toys.optimizer(level), 2)
-    for tx in (multi, multi.gradient_transformation()):
-        with pytest.raises(ValueError, match=r"MultiSteps\(chain"):
-            toys.train(optax.chain(tx))
+def test_a_wrapper_that_drops_the_batch_trains_on_the_example(plain):
+    level, want, _ = plain
+    tx = optax.chain(optax.MultiSteps(toys.optimizer(level), 2))
+    toys.assert_close(toys.train(tx, 20)[0], want)
 
 
-def test_lookahead_takes_the_swap():
-    tx = optax.lookahead(kfac_lite.kfac(5e-2), sync_period=2, slow_step_size=0.5)
+@levels
+def test_lookahead(level):
+    tx = optax.lookahead(toys.optimizer(level, 5e-2), sync_period=2, slow_step_size=0.5)
     params = optax.LookaheadParams.init_synced(PARAMS)
     state, update = tx.init(params), jax.jit(tx.update)
     for _ in range(12):

@@ -132,11 +132,8 @@ def test_adaptive_ignores_clipping():
     assert_close(*(toys.train(x, 5, PARAMS, X, loss)[0] for x in (clipped, tx)), 1e-3)
 
 
-def test_python_values_in_a_batch_cost_a_trace_only_where_they_are_needed():
-    traces = []
-
+def test_python_values_in_a_batch_cost_a_compilation_only_where_needed(caplog):
     def loss_fn(p, batch):
-        traces.append(1)
         x = batch["x"][: batch["rows"]] * (1 + batch["step"])
         return loss(p, x if batch["mode"] == "plain" else 2 * x)
 
@@ -153,11 +150,13 @@ def test_python_values_in_a_batch_cost_a_trace_only_where_they_are_needed():
         return kfac_lite.diagnostics(new).blocks["w"].traces["A"][0] - 1
 
     trace_of_a(0)
-    traces.clear()
-    for step in (1, 2):
-        assert_close(trace_of_a(step), (1 + step) ** 2 * np.sum(X**2) / 16)
-    assert not traces
-    assert_close(trace_of_a(0, 4), np.sum(X[:4] ** 2) / 4)
+    with jax.log_compiles():
+        traces = [trace_of_a(step) for step in (1, 2)]
+        assert "Compiling" not in caplog.text
+        traces.append(trace_of_a(0, 4))
+        assert "Compiling" in caplog.text
+    squares = np.sum(X**2, 1)
+    assert_close(traces, [4 * squares.mean(), 9 * squares.mean(), squares[:4].mean()])
     assert_close(trace_of_a(0, 16, "doubled"), 4 * np.sum(X**2) / 16)
 
 
@@ -240,19 +239,67 @@ def test_a_step_can_be_differentiated(level, rule):
     assert_close(flat(grads) @ flat(direction), (ahead - behind) / 2e-6, 1e-5)
 
 
-def test_injected_hyperparameters_without_params_can_be_exported():
+def test_an_injected_weight_decay_needs_params():
     tx = optax.inject_hyperparams(kfac_lite.kfac)(1e-2)
-    state = tx.init(PARAMS)
-    update = jax.jit(lambda state: tx.update(PARAMS, state))
-    jax.export.export(update)(state)
-    # Weight decay cannot be applied without the parameters, so no step is taken.
-    updates, after = update(optax.tree.set(state, weight_decay=jnp.float32(0.1)))
-    assert not flat(updates).any() and kfac_lite.diagnostics(after).skipped_steps == 1
+    with pytest.raises(ValueError, match=r"`params` is missing.*static_args"):
+        jax.jit(tx.update)(PARAMS, tx.init(PARAMS))
+    tx = optax.inject_hyperparams(kfac_lite.kfac, "weight_decay")(1e-2)
+    exported = jax.export.export(jax.jit(tx.update))(PARAMS, tx.init(PARAMS))
+    assert flat(exported.call(PARAMS, tx.init(PARAMS))[0]) @ flat(PARAMS) < 0
+
+
+@pytest.mark.parametrize("name", ["auto", "natural", "ekfac", "adaptive"])
+def test_a_step_is_exported_with_a_symbolic_batch_size(name):
+    def loss_fn(p, x):
+        x = jax.lax.conv(x[:, None], p["conv"], (1,), "SAME").reshape(-1, 5)
+        return loss(p, jax.nn.standardize(x, 0))
+
+    params, more = PARAMS | {"conv": normal(2, 1, 3)}, {"estimator": "per_class"}
+    tx = make(name, loss_fn, **more)
+    step, state = jax.jit(toys.make_step(tx, loss_fn)), tx.init(params)
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 5"), X.dtype)
+    exported = jax.export.export(step)(params, state, batch)
+    assert_close(exported.call(params, state, X[:7])[0], step(params, state, X[:7])[0])
+
+
+@pytest.mark.parametrize("name", ["auto", "natural", "adaptive"])
+def test_a_state_of_zeros_is_a_fresh_one(name):
+    tx = make(name)
+    params, state = toys.train(tx, 3, PARAMS, X, loss)
+    got, want = (
+        toys.train(tx, 3, params, X, loss, x)
+        for x in (jax.tree.map(jnp.zeros_like, state), None)
+    )
+    assert_same(got, want)
+
+
+def test_a_state_that_was_averaged_or_cast_is_refused():
+    tx = make("auto")
+    params, state = toys.train(tx, 3, PARAMS, X, loss)
+    averaged = jax.tree.map(lambda a, b: (a + b) / 2, state, tx.init(params))
+    for changed in (averaged, optax.tree.cast(state, jnp.bfloat16)):
+        with pytest.raises((TypeError, ValueError), match="cast"):
+            toys.train(tx, 1, params, X, loss, changed)
+
+
+def test_outside_jit_a_loss_follows_the_values_that_it_closes_over():
+    now = {}
+
+    def loss_fn(p, x):
+        return loss(p, x * now["scale"])
+
+    for scale in (1.0, 3.0, jnp.float32(5), jnp.float32(7)):
+        now["scale"] = scale
+        if "tx" not in now:
+            now["tx"] = kfac_lite.scale_by_kfac(loss_fn, X)
+        _, state = now["tx"].update(PARAMS, now["tx"].init(PARAMS), PARAMS, batch=X)
+        trace = kfac_lite.diagnostics(state).blocks["w"].traces["A"][0] - 1
+        assert_close(trace, scale**2 * np.sum(X**2) / 16)
 
 
 @pytest.mark.parametrize("rule", ["auto", "rms"])
 @pytest.mark.parametrize("damping", [0.01, 0.1])
-def test_injecting_hyperparameters_keeps_the_solver(rule, damping):
+def test_the_quick_solver_serves_where_the_damping_is_known_to_suffice(rule, damping):
     def solvers(factory):
         tx = factory(1e-2, loss, X, step_rule=rule, damping=damping)
         traced = jax.jit(tx.update).trace(PARAMS, tx.init(PARAMS), PARAMS, batch=X)
@@ -266,8 +313,8 @@ def test_injecting_hyperparameters_keeps_the_solver(rule, damping):
     plain = solvers(kfac_lite.kfac)
     injected = solvers(optax.inject_hyperparams(kfac_lite.kfac, "loss_fn"))
     assert plain["quick"] == (rule == "auto" or damping == 0.1) != plain["cholesky"]
-    # A named rule holds both, and chooses by the same threshold as it runs.
-    assert injected == {"quick": True, "cholesky": rule != "auto"}
+    # A named rule cannot know how low an injected damping will go.
+    assert injected == {"quick": rule == "auto", "cholesky": rule != "auto"}
 
 
 @levels
@@ -281,7 +328,9 @@ def test_a_state_may_be_closed_over(level):
 
 def test_the_step_count_stops_and_refreshes_go_on():
     last = 2**31 - 1
-    tx = kfac_lite.scale_by_kfac(damping=lambda step: jnp.where(step < 100, 9.0, 1.0))
+    tx = kfac_lite.scale_by_kfac(
+        damping=lambda step: jnp.where(step < 100, 9.0, 1.0), step_rule="rms"
+    )
     state = tx.init(PARAMS)._replace(
         step=jnp.int32(last - 2), skipped_steps=jnp.int32(5)
     )

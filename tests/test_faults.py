@@ -265,13 +265,15 @@ def update(tx, *args, **kwargs):
 
 
 MISTAKES = {
-    "`batch` is missing": lambda: update(kfac(), PARAMS),
+    "`batch` is missing": lambda: update(
+        kfac(toys.loss_at(3), step_rule="natural"), PARAMS
+    ),
     "`params` is missing": lambda: update(kfac(), batch=BATCH),
     "`example_batch` is missing": lambda: kfac_lite.kfac(1e-2, toys.loss),
     "`loss_fn` must be a function": lambda: kfac(0.9),
     "`loss_fn` must return.*scalar": lambda: kfac(lambda p, b: b["x"]).init(PARAMS),
     "has_aux": lambda: kfac(lambda p, b: (toys.loss(p, b), 0)).init(PARAMS),
-    "'head'.*complex": lambda: kfac().init(PARAMS | {"head": 1j * PARAMS["head"]}),
+    "real.*scalar": lambda: kfac(lambda p, b: 1j * toys.loss(p, b)).init(PARAMS),
     "kfac_lite.losses": lambda: kfac(estimator="sampled").init(PARAMS),
     "natural.*marked": lambda: kfac(step_rule="natural").init(PARAMS),
     "adaptive_kfac.*marked": lambda: kfac_lite.adaptive_kfac(toys.loss, BATCH).init(

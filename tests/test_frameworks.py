@@ -1,6 +1,9 @@
 """The optimizer with Linen, NNX and Equinox, and in their checkpoints."""
 
+import functools
+
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -39,15 +42,36 @@ def test_train_state_forwards_the_batch_and_replaces_fields(level):
     assert kfac_lite.diagnostics(state).step == 2
 
 
-def test_linens_own_train_state_takes_the_swap_and_explains_the_rest():
-    def step(level):
-        tx = toys.optimizer(level)
-        state = train_state.TrainState.create(apply_fn=None, params=PARAMS, tx=tx)
-        return state.apply_gradients(grads=jax.grad(toys.loss)(PARAMS, BATCH))
+@levels
+def test_linens_own_train_state_needs_no_batch(level):
+    tx = toys.optimizer(level)
+    state = train_state.TrainState.create(apply_fn=None, params=PARAMS, tx=tx)
+    state = state.apply_gradients(grads=jax.grad(toys.loss)(PARAMS, BATCH))
+    toys.assert_close(state.params, toys.train(tx, 1)[0])
 
-    toys.assert_close(step(1).params, toys.train(toys.optimizer(1), 1)[0])
-    with pytest.raises(ValueError, match=r"kfac_lite\.TrainState"):
-        step(3)
+
+@pytest.mark.parametrize("extra", [{}, {"batch": BATCH}])
+def test_fp8_layers_train_and_keep_their_scales(extra):
+    dense = functools.partial(nn.Dense, dot_general_cls=nn.Fp8DirectDotGeneralOp)
+    model = nn.Sequential([dense(8), jnp.tanh, dense(4)])
+    start = model.init(jax.random.key(0), BATCH["x"])
+
+    def loss_fn(variables, batch):
+        return entropy(3, model.apply(variables, batch["x"]), batch)
+
+    tx = kfac_lite.kfac(3e-2, loss_fn, BATCH)
+    state = kfac_lite.TrainState.create(apply_fn=None, params=start, tx=tx)
+
+    @jax.jit
+    def step(state):
+        grads = jax.grad(loss_fn)(state.params, BATCH)
+        return state.apply_gradients(grads=grads, **extra), grads
+
+    for _ in range(20):
+        state, grads = step(state)
+    assert loss_fn(state.params, BATCH) < 0.8 * loss_fn(start, BATCH)
+    scales = nn.fp8_ops.OVERWRITE_WITH_GRADIENT
+    toys.assert_same(state.params[scales], grads[scales])
 
 
 @levels
@@ -117,5 +141,5 @@ def test_a_newer_format_is_refused_and_never_trained_on():
 
 def test_a_state_made_with_other_options_is_refused():
     state = toys.optimizer(3, max_factor_size=4).init(PARAMS)
-    with pytest.raises(ValueError, match="does not fit 'head'"):
+    with pytest.raises(ValueError, match="does not fit.*head"):
         toys.train(toys.optimizer(3), state=state)

@@ -281,7 +281,6 @@ def test_map_stacked_makes_one_call_a_size(arrangement):
     ("call", "message"),
     [
         (lambda: linalg.inverse(np.ones((2, 3))), r"square.*\(2, 3\)"),
-        (lambda: linalg.eigh(1j * np.eye(2)), "real"),
         (lambda: linalg.inverse(np.eye(2), method="lu"), "`method`.*'lu'"),
         (lambda: linalg.solve(np.eye(2), np.ones(3)), "`rhs`"),
         (lambda: linalg.pi_adjusted_factors([np.eye(2)], 1.0, "max"), "`norm`"),

@@ -21,7 +21,6 @@ from kfac_lite._optimizer.plan import budget
 
 pytestmark = pytest.mark.filterwarnings("ignore:These matrices", "ignore:Sharding info")
 FORMAT_1 = Path(__file__).parent / "state_format_1"
-FORMAT_2 = Path(__file__).parent / "state_format_2"
 
 
 def read(name, folder=FORMAT_1):
@@ -71,9 +70,9 @@ def test_a_default_run_opens_whole_and_goes_on_without_a_spike(name):
     factors = new["estimates"]["factors"]
     for layer in ("a_shared", "b_unshared", "conv", "stack"):
         stored = old["estimates"]["factors"][layer]
-        # Under the empirical Fisher, the default has no use for a plain layer's G.
-        unused = {"G"} if name == "auto 2" and layer != "conv" else set()
-        for part in stored.keys() - unused:
+        assert toys.flat(factors[layer]).any()
+        # The swap folds two axes of three into their product, which has its own test.
+        for part in ["axis2"] if "axis2" in stored else stored:
             toys.assert_same(factors[layer][part], stored[part])
 
     got = runs.trainer(tx)(run, SAVED_AT, ENDS_AT)["params"]
@@ -84,20 +83,25 @@ def test_a_default_run_opens_whole_and_goes_on_without_a_spike(name):
     assert runs.loss_at(2)(got, batch) < 1.1 * runs.loss_at(2)(want, batch) + 1e-3
 
 
+@pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("name", runs.FIXED | runs.IMPROVING)
-def test_the_sample_of_format_2_opens_whole(name):
-    stored = read("saved", FORMAT_2)[name]
+def test_the_sample_of_a_later_format_opens_whole(name, version):
+    folder = FORMAT_1.with_name(f"state_format_{version}")
+    stored = read("saved", folder)[name]
     tx = (runs.FIXED | runs.IMPROVING)[name]()
     run = kfac_lite.restore(runs.start(tx), stored)
     found = traverse_util.flatten_dict(as_dict(run))
+    # Format 3 has no use for first sizes, and derives each layer's mean curvature.
+    derived = {"cache", "format_version", "first_rms", "curvature"}
     for path, x in traverse_util.flatten_dict(stored).items():
-        if "cache" not in path:
+        folded = path not in found and name == "auto 1" and path[-1].startswith("axis")
+        if derived.isdisjoint(path) and not folded:
             np.testing.assert_array_equal(found[path], x, str(path))
     if name == "natural ekfac":  # Its state has every part.
         got = runs.trainer(tx)(run, SAVED_AT, ENDS_AT)["params"]
         moved, want = (
             toys.flat(x) - toys.flat(stored["params"])
-            for x in (got, read("reached", FORMAT_2)[name])
+            for x in (got, read("reached", folder)[name])
         )
         toys.assert_close(moved, want, 2e-3)
 
@@ -241,7 +245,7 @@ def newer(stored):
 PARAMS = toys.make_params()
 RMS = toys.optimizer(3, step_rule="rms")
 REFUSALS = {
-    "version 7.*version 2.*Upgrade": (RMS, PARAMS, newer),
+    "version 7.*version 3.*Upgrade": (RMS, PARAMS, newer),
     "'head'.*shape": (RMS, toys.make_params(classes=5), dict),
     "'extra'.*not stored": (RMS, PARAMS | {"extra": jnp.ones(2)}, dict),
     '"rms".*"orthogonal"': (toys.optimizer(3, step_rule="orthogonal"), PARAMS, dict),

@@ -25,7 +25,7 @@ class Regression:
         self.params = {"w": normal(inputs, 3), "b": normal(3)}
         self.losses = toys.losses_at(level)
         self.grads = jax.grad(self.loss_fn)(self.params, self.x)
-        self.d, self.narrowing = self.matrix(self.grads), 3 / inputs
+        self.d = self.matrix(self.grads)
         self.rows = np.hstack([self.x, np.ones((rows, 1))])
         self.a, self.g = self.rows.T @ self.rows / rows, self.mixing @ self.mixing.T
 
@@ -103,32 +103,60 @@ def deep_step(loss_fn, outputs=3, **options):
     return tx.update(grads, tx.init(params), params, batch=batch)[0]
 
 
-def test_auto_is_orthogonal_in_the_hidden_layers_of_a_model_that_normalises():
-    auto, orthogonal, rms = (
-        deep_step(deep_loss(True), step_rule=rule, damping=damping)
-        for rule, damping in [("auto", 0.1), ("orthogonal", 0.5), ("rms", 0.5)]
-    )
-    assert_close(auto["first"], orthogonal["first"], 1e-9)
-    assert_close(auto["second"], orthogonal["second"], 1e-9)
-    assert_close(auto["head"], rms["head"], 1e-9)
-    assert_close(auto["table"], 4 * rms["table"], 1e-9)
+def default_step(m, w, a, g, damping, hidden):
+    """The formula of docs/mathematics.md, for a first step that nothing limits."""
+    a, g = (damped(x, d, -0.5) for x, d in zip((a, g), damping))
+    x = a @ m @ g
+    x = sized(a @ (linalg.orthogonalize(x, steps=3) if hidden else x) @ g)
+    unit = w / np.sqrt(np.mean(w**2))
+    growth = np.clip(np.mean(m * unit) / np.mean(np.abs(m)), -1, 1)
+    return x + (0.2 * growth - np.mean(x * unit)) * unit
 
 
-def test_auto_gives_a_vocabularys_head_adams_step():
-    step = deep_step(deep_loss(True), outputs=1024, estimator="sampled")
-    assert_close(np.abs(step["head"]), np.ones((6, 1024)), 1e-9)
+@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize("normalise", [False, True])
+def test_the_default_step_is_one_formula_whatever_the_model(rows, normalise):
+    x, params = normal(rows, 3) + 1, {"hidden": normal(3, 4), "head": normal(4, 2)}
+    z = np.asarray(x @ params["hidden"])
+
+    def rest(z, head):
+        return (jax.nn.standardize(z) if normalise else jnp.tanh(z)) @ head
+
+    def loss_fn(p, x):
+        return losses.l2_loss(rest(x @ p["hidden"], p["head"])).sum(1).mean()
+
+    grads = jax.grad(loss_fn)(params, x)
+    tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact")
+    got, _ = jax.jit(tx.update)(grads, tx.init(params), params, batch=x)
+    jacobians = jax.vmap(jax.jacobian(rest), (0, None))(z, params["head"])
+    h = np.asarray(rest(z, np.eye(4)))
+    factors = {
+        "hidden": (x.T @ x, np.einsum("nki,nkj->ij", jacobians, jacobians)),
+        "head": (h.T @ h, np.eye(2)),
+    }
+    for name, (a, g) in factors.items():
+        damping = [0.5 * max(len(factor) / rows, 1) for factor in (a, g)]
+        want = default_step(grads[name], params[name], a, g, damping, name == "hidden")
+        assert_close(got[name], want, 1e-9)
+
+
+@pytest.mark.parametrize("outputs", [3, 7, 2000])
+def test_a_table_takes_adams_step_and_so_does_the_head_that_predicts_its_rows(outputs):
+    step = deep_step(deep_loss(True), outputs, estimator="sampled")
+    assert_close(np.abs(step["table"]), np.ones((7, 4)), 1e-9)
+    assert np.allclose(np.abs(step["head"]), 1) == (outputs == 7)
 
 
 @pytest.mark.parametrize("others", [0, 2])
 def test_a_vocabularys_head_may_have_a_bias_and_share_it_with_other_outputs(others):
-    def loss_fn(p, x):
-        x = jax.nn.standardize(x @ p["hidden"])
-        parts = [np.s_[:1024], np.s_[1024:]] if others else [np.s_[:]]
+    def loss_fn(p, tokens):
+        x = jax.nn.standardize(p["table"][tokens])
+        parts = [np.s_[:9], np.s_[9:]] if others else [np.s_[:]]
         outputs = [x @ p["head"][:, part] + p["bias"][part] for part in parts]
         return losses.l2_loss(jnp.hstack(outputs)).mean()
 
-    shapes = {"hidden": (3, 4), "head": (4, 1024 + others), "bias": (1024 + others,)}
-    params, x = {k: normal(*shape) for k, shape in shapes.items()}, normal(5, 3)
+    shapes = {"table": (9, 4), "head": (4, 9 + others), "bias": (9 + others,)}
+    params, x = {k: normal(*shape) for k, shape in shapes.items()}, jnp.arange(5)
     assert kfac_lite.describe(loss_fn, params, x).blocks["bias"] == "dense"
     tx, grads = kfac_lite.scale_by_kfac(loss_fn, x), jax.grad(loss_fn)(params, x)
     step, _ = tx.update(grads, tx.init(params), params, batch=x)
@@ -136,24 +164,29 @@ def test_a_vocabularys_head_may_have_a_bias_and_share_it_with_other_outputs(othe
         assert_close(step[name], np.sign(grads[name]), 1e-6)
 
 
-def plain_steps(outputs):
-    return (
-        deep_step(deep_loss(False), outputs, step_rule=rule, damping=1e6)
-        for rule in ("auto", "rms")
+@pytest.mark.parametrize("rule", ["auto", "orthogonal"])
+def test_only_the_default_shortens_the_step_of_a_layer_with_an_outsized_effect(rule):
+    """A SIREN multiplies its first layer's output by a large number."""
+    params, x = (
+        [normal(2, 16), *(normal(16, 16, seed=i) / 4 for i in range(3))],
+        normal(32, 2),
     )
 
+    def sizes(gain):
+        def loss_fn(weights, x):
+            h = jnp.sin(gain * x @ weights[0])
+            for w in weights[1:]:
+                h = jnp.sin(h @ w)
+            return losses.l2_loss(h, jnp.ones_like(h)).mean()
 
-def test_auto_is_rms_in_a_plain_network_with_many_outputs():
-    assert_close(*plain_steps(128), 1e-5)
+        tx = kfac_lite.scale_by_kfac(loss_fn, x, step_rule=rule)
+        grads = jax.grad(loss_fn)(params, x)
+        steps, _ = jax.jit(tx.update)(grads, tx.init(params), params, batch=x)
+        return np.sqrt([np.mean(step**2) for step in steps])
 
-
-def test_auto_orthogonalises_a_plain_network_with_few_outputs():
-    auto, rms = plain_steps(127)
-    assert_close(auto["head"], rms["head"], 1e-5)
-    # Its three iterations lift the large singular values, as five would.
-    u, values, vt = np.linalg.svd(rms["second"], full_matrices=False)
-    evened = np.diag(u.T @ auto["second"] @ vt.T)[values > 0.05 * values[0]]
-    assert len(evened) > 1 and evened.min() > 0.8 * evened.max()
+    usual, outsized = sizes(1), sizes(60)
+    np.testing.assert_allclose([*usual, *outsized[1:]], 0.2, rtol=0.15)
+    assert (outsized[0] < usual[0] / 4) == (rule == "auto")
 
 
 @pytest.mark.parametrize("normalise", [False, True])
@@ -165,120 +198,27 @@ def test_the_step_does_not_depend_on_how_the_rows_are_arranged(normalise):
         assert_close(step, flat_rows, 1e-9)
 
 
-@pytest.mark.parametrize(
-    ("step", "a", "g"),
-    [(0, 0.8, 3.2), (96, 40 / 146, 160 / 146), (3200, 0.025, 0.1)],
-)
-def test_auto_anneals_the_damping_of_a_plain_layer(step, a, g):
-    r = Regression(rows=40)
-    periods = {"statistics_period": 1, "inverse_period": 1}
-    tx = kfac_lite.scale_by_kfac(r.loss_fn, r.x, estimator="exact", **periods)
-    state = tx.init(r.params)._replace(step=jnp.int32(step))
-    got, _ = tx.update(r.grads, state, r.params, batch=r.x)
-    want = r.narrowing * sized(damped(r.a, a) @ r.d @ damped(r.g, g))
-    assert_close(r.matrix(got), want, 1e-9)
-
-
-@pytest.mark.parametrize(("rows", "a", "g"), [(6, 2, 0.125), (3, 8, 2)])
-def test_auto_damps_a_factor_that_rests_on_few_rows(rows, a, g):
-    """A is 6 wide and G is 3."""
-    r = Regression(rows=rows)
-    periods = {"statistics_period": 1, "inverse_period": 1}
-    tx = kfac_lite.scale_by_kfac(r.loss_fn, r.x, estimator="exact", **periods)
-    state = tx.init(r.params)._replace(step=jnp.int32(3200))
-    got, _ = tx.update(r.grads, state, r.params, batch=r.x)
-    want = r.narrowing * sized(damped(r.a, a) @ r.d @ damped(r.g, g))
-    assert_close(r.matrix(got), want, 1e-9)
-
-
 @pytest.mark.parametrize("inverse", ["auto", "ekfac"])
 def test_endless_damping_leaves_the_gradients_direction_in_float32(inverse):
     with jax.enable_x64(False):
         r = Regression()
         got = r.step(damping=1e9, inverse=inverse)
-    assert_close(got, r.narrowing * sized(r.d), 1e-4)
+        w = r.matrix(r.params)
+    want = default_step(r.d, w, np.eye(6), np.eye(3), (0, 0), True)
+    assert_close(got, want, 1e-4)
 
 
-@pytest.mark.parametrize(("rule", "damping"), [("auto", 0.5), ("polar", 0.1)])
-def test_auto_damps_a_convolution_more(rule, damping):
+def test_a_convolutions_input_factor_is_that_of_its_patches():
     x, w, mixing = normal(4, 1, 6) + 1, normal(2, 1, 3), np.array([[2.0, 1], [0, 1]])
 
     def loss_fn(w, x):
         return losses.l2_loss(jax.lax.conv(x, w, (1,), "VALID").mT @ mixing).mean()
 
-    tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact", step_rule=rule)
-    _, state = tx.update(w, tx.init(w), w, batch=x)
-    (got,) = state.cache.inverses.values()
+    tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact", step_rule="rms")
+    got, _ = tx.update(w, tx.init(w), w, batch=x)
     patches = np.lib.stride_tricks.sliding_window_view(x, 3, 2).reshape(-1, 3)
-    for name, root in [("A", patches.T), ("G", mixing)]:
-        factor = root @ root.T / np.sum(root**2) * len(root)
-        stored = got[name][0]  # The default rule keeps a root of the inverse.
-        inverse = stored.T @ stored if rule == "auto" else stored
-        assert_close(inverse, damped(factor, damping), 1e-9)
-
-
-@pytest.mark.parametrize(
-    ("rows", "a", "g"), [(40, 0.5, 0.5), (4, 2 * 0.75**4, 2), (2, 8, 8)]
-)
-def test_auto_damps_an_orthogonalised_plain_layer(rows, a, g):
-    """A is 3 wide and G is 4."""
-    x, params = normal(rows, 3) + 1, {"hidden": normal(3, 4), "head": normal(4, 2)}
-
-    def loss_fn(p, x):
-        return losses.l2_loss(x @ p["hidden"] @ p["head"]).mean()
-
-    tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact")
-    _, state = tx.update(params, tx.init(params), params, batch=x)
-    for name, root, damping in [("A", x.T, a), ("G", params["head"], g)]:
-        factor = root @ root.T / np.sum(root**2) * len(root)
-        (stored,) = state.cache.inverses["hidden"][name]
-        # A factor whose damping is above 1 is divided by it.
-        want = damped(factor, damping) * max(damping, 1)
-        assert_close(stored.T @ stored, want, 1e-9)
-
-
-@pytest.mark.parametrize("level", [2, 3])
-@pytest.mark.parametrize(
-    ("frozen", "outputs"), [((), 1), ((), 128), (("head", "side"), 1)]
-)
-def test_auto_shortens_the_step_of_a_hidden_layer_that_narrows(level, frozen, outputs):
-    shapes = {"a": (40, 2), "b": (2, 8), "c": (8, 4), "side": (8, 4)}
-    shapes["head"] = 4, outputs
-    shares = {"a": 1 / 8, "b": 1, "c": 1 / 2, "head": 1, "side": 1}
-    whole = {n: normal(*s, seed=i) / 3 for i, (n, s) in enumerate(shapes.items())}
-    x = normal(9, 40)
-
-    def loss_fn(p, x):
-        h = jnp.tanh(x @ p["a"]) @ p["b"]
-        z = jnp.hstack([jnp.tanh(h @ p["c"]) @ p["head"], h @ p["side"]])
-        return toys.losses_at(level).l2_loss(z).mean()
-
-    own = {n: w for n, w in whole.items() if n not in frozen}
-    grads = {n: g for n, g in jax.grad(loss_fn)(whole, x).items() if n in own}
-    tx = kfac_lite.scale_by_kfac(loss_fn, x, example_params=whole)
-    got, _ = tx.update(grads, tx.init(own), own, batch=x, full_params=whole)
-    # An orthogonalised step, which a narrow output layer calls for, takes the root.
-    power = 1 if frozen or outputs > 1 else 0.5
-    for name in own:
-        want = 0.2 * shares[name] ** power
-        assert_close(np.sqrt(np.mean(got[name] ** 2)), want, 1e-9)
-
-
-@pytest.mark.parametrize("rule", ["auto", "orthogonal"])
-def test_only_auto_lengthens_the_step_of_a_hidden_convolution_with_few_inputs(rule):
-    # Each kernel is (outputs, channels, window), and the last is an output layer.
-    shapes = [(12, 1, 3), (30, 12, 3), (4, 30, 3), (2, 4, 1)]
-    params, x = [normal(*shape) / 6 for shape in shapes], normal(5, 1, 8)
-
-    def loss_fn(kernels, x):
-        for w in kernels:
-            x = jax.lax.conv(jnp.tanh(x), w, (1,), "SAME")
-        return losses.l2_loss(x).mean()
-
-    tx = kfac_lite.scale_by_kfac(loss_fn, x, step_rule=rule)
-    got, _ = jax.jit(tx.update)(params, tx.init(params), params, batch=x)
-    want = np.array([3, 1.5, 1, 1] if rule == "auto" else [1, 1, 1, 1])
-    assert_close(np.sqrt([np.mean(step**2) for step in got]), 0.2 * want, 1e-9)
+    a, g = damped(patches.T @ patches, 0.1), damped(mixing @ mixing.T, 0.1)
+    assert_close(got, sized(g @ w[:, 0] @ a), 1e-9)
 
 
 @pytest.mark.parametrize("inverse", ["cholesky", "ekfac"])
@@ -314,7 +254,8 @@ def test_ekfac_measures_the_curvature_along_the_eigenvectors():
 
 def test_the_empirical_fisher_inverts_only_the_inputs():
     r = Regression(rows=40, level=2)
-    assert_close(r.step("auto"), r.narrowing * sized(damped(r.a, 0.1) @ r.d), 1e-9)
+    want = sized(damped(r.a, 0.1) @ r.d)
+    assert_close(r.step("auto", step_rule="rms"), want, 1e-9)
 
 
 def test_tnt_takes_a_symmetric_root_along_each_axis():
@@ -329,13 +270,13 @@ def test_tnt_takes_a_symmetric_root_along_each_axis():
 
 
 @pytest.mark.parametrize(
-    ("shape", "rows"), [((2, 2, 3, 5), 12), ((5, 2, 3, 2), 10), ((2, 1, 2, 2, 9), 8)]
+    ("shape", "rows"), [((2, 3, 5), 6), ((5, 2, 3, 2), 10), ((2, 1, 2, 2, 9), 8)]
 )
-def test_the_swap_takes_a_kernel_of_four_axes_for_a_matrix(shape, rows):
+def test_the_swap_takes_any_weight_for_a_matrix(shape, rows):
     g = normal(*shape)
     m, tx = np.reshape(g, (rows, -1)), kfac_lite.scale_by_kfac()
-    white = damped(m @ m.T, 0.1, -0.5) @ m @ damped(m.T @ m, 0.1, -0.5)
-    want = sized(linalg.orthogonalize(white, steps=5)).reshape(shape)
+    a, b = damped(m @ m.T, 0.5, -0.25), damped(m.T @ m, 0.5, -0.25)
+    want = sized(a @ linalg.orthogonalize(a @ m @ b, steps=3) @ b).reshape(shape)
     assert_close(jax.jit(tx.update)(g, tx.init(g))[0], want, 1e-9)
 
 

@@ -176,7 +176,9 @@ def test_health_matches_the_factors_worked_out_by_hand(tmp_path):
     def loss_fn(params, x):
         return kfac_lite.losses.l2_loss(x @ params["w"]).sum(-1).mean()
 
-    inner = kfac_lite.kfac(0.1, loss_fn, x, damping=0.25, estimator="exact")
+    inner = kfac_lite.kfac(
+        0.1, loss_fn, x, damping=0.25, estimator="exact", step_rule="rms"
+    )
     tx = optax.chain(optax.clip(1e6), inner)
     update, grads = jax.jit(tx.update), jax.grad(loss_fn)(params, x)
     updates, state = update(grads, tx.init(params), params, batch=x)

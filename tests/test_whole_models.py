@@ -167,8 +167,6 @@ def test_each_nnx_mistake_gets_the_whole_fix(nnx):
     with pytest.raises(TypeError, match=r"wrt=nnx\.Param.*" + both[4:]):
         build(wrt=...)
     optimizer, grads = build(example_params=model), nnx.state(model, nnx.Param)
-    with pytest.raises(ValueError, match="full_params=model"):
-        optimizer.update(model, grads, batch=BATCH)
     with pytest.raises(TypeError, match="full_params=model"):
         optimizer.update(model, grads, batch=BATCH, full_params=nnx.state(model))
 

@@ -26,11 +26,11 @@ class Conv(Dense):
 
         def mean_over_lines(chunk: tuple[Array, Array]) -> Any:
             sums = function(*rows_of(*chunk), None)
-            return jax.tree.map(lambda x: x / len(chunk[0]), sums)
+            return jax.tree.map(lambda x: x / chunk[0].shape[0], sums)
 
         chunk_size = max(dense.ENTRIES_AT_ONCE // entries, 1)
         means = accumulators.mean_over_chunks(mean_over_lines, lines, chunk_size)
-        return jax.tree.map(lambda mean: mean * len(lines[0]), means)
+        return jax.tree.map(lambda mean: mean * lines[0].shape[0], means)
 
     def rows(self, use: Use, other: Array, g: Array) -> tuple[Array, Array]:
         rows_of, lines, _ = self._by_lines(use, other, g)

@@ -196,7 +196,7 @@ def _sum_ragged_rows(function: RowFunction, a: Array, g: Array, sizes: Array) ->
         rows, a, g = chunk
         mask = (ends - sizes[:, None] <= rows[None]) & (rows[None] < ends)
         a, g = (jnp.where(mask[..., None], x[None], 0) for x in (a, g))
-        return jax.tree.map(lambda x: x / len(rows), function(a, g, mask))
+        return jax.tree.map(lambda x: x / rows.shape[0], function(a, g, mask))
 
     count, width = a.shape[1], len(sizes) * max(a.shape[2], g.shape[2])
     chunks = jnp.arange(count), a[0], g[0]

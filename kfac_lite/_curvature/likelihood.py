@@ -25,7 +25,8 @@ def resolve(estimator: str, model: Model) -> str:
         return "sampled" if model.marks else "empirical"
     if estimator != "empirical":
         model.require_marks(f'`estimator="{estimator}"`', ', or use "empirical"')
-    if estimator == "exact" and (count := passes(estimator, model)) > MAX_EXACT_PASSES:
+    count = passes(estimator, model) if estimator == "exact" else 1
+    if not jax.export.is_symbolic_dim(count) and count > MAX_EXACT_PASSES:
         raise ValueError(
             f'`estimator="exact"` takes a backward pass for each of the {count:,} '
             f"logits in this batch, and the limit is {MAX_EXACT_PASSES:,}. Use a "

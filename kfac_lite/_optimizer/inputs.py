@@ -8,6 +8,7 @@ import jax
 import optax
 
 from kfac_lite import _sharding
+from kfac_lite._optimizer import fp8
 from kfac_lite._optimizer.example import ExampleBatch
 from kfac_lite._optimizer.options import Options, spell_rule
 from kfac_lite._tracing import modules, parameters
@@ -70,7 +71,7 @@ class Inputs:
             return None
         if self._example_params is None:
             _require_whole(params, "params", _GIVE_BOTH)
-            return Call(self.loss, params, self.example.shapes)
+            return Call(*fp8.with_scales(self.loss, params), self.example.shapes)
         fix = "Pass the unmasked parameters."
         _require_whole(self._example_params, "example_params", fix)
         return Call(*self._split(self._example_params), self.example.shapes)
@@ -106,7 +107,7 @@ class Inputs:
         assert self.loss is not None
         if self._example_params is None:
             _require_whole(params, "params", _GIVE_BOTH)
-            return self.loss, params
+            return fp8.with_scales(self.loss, params)
         if full_params is None:
             _require_whole(params, "params", _GIVE_FULL)
             loss, example = self._split(self._example_params)

@@ -6,6 +6,8 @@ from typing import Any, Self
 import optax
 from flax.training import train_state
 
+from kfac_lite._optimizer import fp8
+
 
 class TrainState(train_state.TrainState):
     """`flax.training.train_state.TrainState`, whose `apply_gradients` takes the batch.
@@ -22,6 +24,12 @@ class TrainState(train_state.TrainState):
         >>> int(state.step)
         1
     """
+
+    @classmethod
+    def create(cls, *, params: Any, **kwargs: Any) -> Self:
+        """Takes Flax's arguments: `apply_fn`, `params`, `tx` and any other fields."""
+        with fp8.scales_of(params):
+            return super().create(params=params, **kwargs)
 
     def apply_gradients(
         self, *, grads: Any, batch: Any = None, full_params: Any = None, **kwargs: Any
@@ -43,6 +51,7 @@ class TrainState(train_state.TrainState):
         bound = optax.GradientTransformation(
             tx.init, functools.partial(tx.update, **extra)
         )
-        return train_state.TrainState.apply_gradients(
-            self.replace(tx=bound), grads=grads, **{"tx": self.tx, **kwargs}
-        )
+        with fp8.scales_of(self.params):
+            return train_state.TrainState.apply_gradients(
+                self.replace(tx=bound), grads=grads, **{"tx": self.tx, **kwargs}
+            )

@@ -3,6 +3,7 @@
 An axis of a rearranged array is a tuple of digits ``(size, stride)``, the most
 significant first. Stepping a digit moves `stride` entries in the flattened source; a
 stride of zero is a broadcast. Nothing here grows with the size of the array.
+Sizes may be symbolic, as under `jax.export`, so they are divided and never ordered.
 """
 
 import math
@@ -37,11 +38,11 @@ def regroup(axis: Axis, shape: Sequence[int]) -> tuple[Axis, ...] | None:
     left, axes = list(merge(axis)), []
     for want in shape:
         taken = []
-        while want > 1:
+        while want != 1:
             n, stride = left.pop(0)
-            if want % n and n % want:
-                return None
-            if n > want:
+            if want % n != 0:
+                if n % want != 0:
+                    return None
                 left.insert(0, (n // want, stride))
                 n, stride = want, stride * (n // want)
             taken.append((n, stride))
@@ -70,7 +71,7 @@ def pair(a: Axis, b: Axis) -> list[tuple[int, int, int]] | None:
     """Returns ``(size, stride in a, stride in b)`` over two axes of one size."""
     if not a:
         return []
-    n = min(a[0][0], b[0][0])
+    n = a[0][0] if b[0][0] % a[0][0] == 0 else b[0][0]
     split_a, split_b = (regroup(axis, (n, size(axis) // n)) for axis in (a, b))
     if not split_a or not split_b or (rest := pair(split_a[1], split_b[1])) is None:
         return None

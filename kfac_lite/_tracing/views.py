@@ -146,8 +146,13 @@ def _slice(
     for piece in view:
         offset, axes, corner = piece.offset, [], []
         for axis, at, first, count, step in zip(
-            piece.axes, piece.corner, map(int, start), map(int, shape), map(int, steps)
+            piece.axes, piece.corner, start, shape, steps
         ):
+            if (first, count, step) == (at, digits.size(axis), 1):
+                axes.append(axis)  # Its size may be symbolic.
+                corner.append(0)
+                continue
+            first, count, step = int(first), int(count), int(step)
             low = max(0, -((first - at) // step))
             high = min(count, -((first - at - digits.size(axis)) // step))
             if high <= low:
@@ -172,13 +177,17 @@ def _reshape(view: View, before: Sequence[int], after: Sequence[int]) -> View:
         return _slice((whole(0, shape),), corner, box, [1] * len(box))[0]
 
     def one(piece: Piece) -> Piece:
-        # A piece survives if the entries that it covers still form a box.
-        old = place(before, piece.corner, piece.shape)
-        last = old.offset + sum((n - 1) * stride for n, stride in old.flat)
-        corner = tuple(map(int, np.unravel_index(old.offset, after)))
-        box = [int(i) - j + 1 for i, j in zip(np.unravel_index(last, after), corner)]
-        if min(box, default=1) < 1 or place(after, corner, box).flat != old.flat:
-            raise _Inexpressible
+        corner, box = (0,) * len(after), after
+        if piece.shape != tuple(before):
+            # A part survives if the entries that it covers still form a box.
+            old = place(before, piece.corner, piece.shape)
+            last = old.offset + sum((n - 1) * stride for n, stride in old.flat)
+            corner = tuple(map(int, np.unravel_index(old.offset, after)))
+            box = [
+                int(i) - j + 1 for i, j in zip(np.unravel_index(last, after), corner)
+            ]
+            if min(box, default=1) < 1 or place(after, corner, box).flat != old.flat:
+                raise _Inexpressible
         if (axes := digits.regroup(piece.flat, box)) is None:
             raise _Inexpressible
         return dataclasses.replace(piece, axes=axes, corner=corner)

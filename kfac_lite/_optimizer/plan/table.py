@@ -148,11 +148,7 @@ def _treatments(
         own = "empirical" if blocks[block].unmarked else estimator
         if direction := options.rule.choose(block, blocks[block], own):
             ekfac = options.inverse == "ekfac" and block.kernel is not None
-            if (
-                ekfac
-                and own == "empirical"
-                and not options.natural
-            ):
+            if ekfac and own == "empirical" and not options.natural:
                 # Measured eigenvalues cannot be split into A's and G's, so both factors
                 # take the root.
                 power = -0.25 if direction.whitened else -0.5

@@ -5,6 +5,7 @@ a vector Adam's step. `step/length.py` then sizes them. docs/mathematics.md stat
 whole, and docs/benchmarks.md says what each constant is worth.
 """
 
+import jax.numpy as jnp
 from jax import Array
 
 from kfac_lite._blocks.base import Block
@@ -16,8 +17,6 @@ from kfac_lite._tracing.layers import Layer
 HEAVY_DAMPING = 5
 # Whitening has already evened the singular values out, so fewer than Muon's five will do.
 ITERATIONS = 3
-T = dict(table=1, slack=2.718, lo=0.1, keep=0, sc=1, sp=1)
-S = dict(tp=-0.25, twh=True, it=3)
 
 
 def choose(block: Block, layer: Layer, estimator: str) -> Direction | None:
@@ -27,11 +26,11 @@ def choose(block: Block, layer: Layer, estimator: str) -> Direction | None:
         return None
     if len(block.dims) == 1 or (layer.uses and not layer.hidden):
         return rms.choose(block, layer, estimator)
-    if not layer.uses:
-        return Direction("orthogonal", (S["tp"],) * 2, S["it"], S["twh"])
-    return Direction("orthogonal", (-0.5, -0.5), ITERATIONS, whitened=True)
+    # A factor that is made from gradients is the square of one that K-FAC measures.
+    power = -0.5 if layer.uses else -0.25
+    return Direction("orthogonal", (power, power), ITERATIONS, whitened=True)
 
 
 def damping(damping: Array, measured: Measured) -> Array:
     """A factor that rests on few rows has small eigenvalues that are only noise."""
-    return damping * (1 + T["sc"] * measured.scarcity ** T["sp"])
+    return damping * jnp.maximum(measured.scarcity, 1)

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from kfac_lite._optimizer.plan.table import Plan
-from kfac_lite._optimizer.rules.auto import T
 from kfac_lite._optimizer.stacks import groups
 from kfac_lite._optimizer.stacks.groups import Leaves
 from kfac_lite._optimizer.step.momentum import Momentum
@@ -30,12 +29,6 @@ def step(
         (1 - _DECAY) / (1 - _DECAY ** (count.astype(plan.dtype) + 1)), 1
     )
     steps, new = {}, {}
-    tables = {
-        x.leaf for x in plan.layers.values() if x.kind == "embedding" and x.hidden
-    }
-    fractions *= jnp.where(
-        jnp.array([i in tables for i in plan.adam], bool), T["table"], 1
-    )
     for (i, name), fraction in zip(plan.adam.items(), groups.scalars(fractions)):
         old, m = roots[name], momentum.leaves[i]
         own, size = weight.astype(old.dtype), jnp.abs(momentum.gradient[i])

@@ -7,7 +7,6 @@ import numpy as np
 from jax import Array
 
 from kfac_lite._optimizer.plan.table import Plan
-from kfac_lite._optimizer.rules.auto import T
 from kfac_lite._optimizer.stacks.factors import gathered
 from kfac_lite._optimizer.stacks.groups import Leaves
 from kfac_lite._optimizer.stacks.matrices import Matrices, Stacks
@@ -56,10 +55,8 @@ def default(
         *(x, w, matrices.view(gradient)),
     )
     x_size, w_size = nonzero(safe_sqrt(xx)), nonzero(safe_sqrt(ww))
-    along = (gw / nonzero(momentum.magnitudes) / w_size).clip(
-        -1, 1
-    ) - xw / x_size / w_size
-    along *= 1 - T["keep"]
+    growth = (gw / nonzero(momentum.magnitudes) / w_size).clip(-1, 1)
+    along = growth - xw / x_size / w_size
     length = STEP_RMS * fractions * _limits(plan, matrices, momentum.magnitudes)
     return matrices.map(
         lambda x, w, a, b: a * x + b * w, x, w, length / x_size, length * along / w_size
@@ -121,4 +118,4 @@ def _limits(plan: Plan, matrices: Matrices, magnitudes: Array) -> Array:
         jnp.where(means > 0, sizes, 0),
     )
     typical = (effects * counted).sum() / nonzero(counted.sum())
-    return (T["slack"] * jnp.exp(typical - effects)).clip(T["lo"], 1)[layer]
+    return (LARGEST_EFFECT * jnp.exp(typical - effects)).clip(SHORTEST, 1)[layer]
