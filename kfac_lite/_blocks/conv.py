@@ -25,7 +25,8 @@ class Conv(Dense):
         rows_of, lines, entries = self._by_lines(use, other, g)
 
         def mean_over_lines(chunk: tuple[Array, Array]) -> Any:
-            sums = function(*rows_of(*chunk), None)
+            a, g = rows_of(*chunk)
+            sums = function(a, g, None)
             return jax.tree.map(lambda x: x / chunk[0].shape[0], sums)
 
         chunk_size = max(dense.ENTRIES_AT_ONCE // entries, 1)

@@ -64,7 +64,7 @@ class Dense(Block):
         return function(g, a, None) if use.transposed else function(a, g, None)
 
     def rows(self, use: Use, other: Any, g: Array) -> tuple[Array, Array]:
-        """Returns the rows a and g of one call, whose gradient is the sum of ``a gᵀ``."""
+        """Returns one call's rows a and g. Its gradient is the sum of ``a gᵀ``."""
         a, g = self.sum_rows(lambda a, g, _: (a, g), use, other, g)
         return self.augmented(use, a), g.astype(self.dtype)
 

@@ -280,8 +280,10 @@ class Curvature:
             squares = _bases(block, jax.tree.map(abs_square, bases))
             found = linalg.kron_multiply(squares, values)
         else:
-            factors = _bases(block, self._factors[block.name])
-            found = kronecker.outer([*map(kronecker.diagonal, factors)])
+            factors = self._factors[block.name]
+            found = kronecker.outer(
+                [kronecker.diagonal(factors[x.name]) for x in block.factors]
+            )
         return found * (1 + 1j) if _counting(block) == 2 else found
 
     def _counted(self) -> dict[str, Spectrum]:

@@ -73,11 +73,11 @@ def dense(block: Block, multiply: Operator) -> Array:
     """Writes out each member's block, in the order of `flatten`."""
     if not is_small(block):
         raise ValueError(
-            f"'{block.name}' is rescaled or masked before it is used, so its block is no "
-            f"Kronecker product, and with over {LARGEST_DENSE:,} numbers it is too large "
-            "to write out. `multiply` and `solve` still work. For the rest, make the "
-            "effective kernel the parameter, or leave this one out of `params` and pass "
-            "them all as `example_params`."
+            f"'{block.name}' is rescaled or masked before it is used, so its block is "
+            f"no Kronecker product, and with over {LARGEST_DENSE:,} numbers it is too "
+            "large to write out. `multiply` and `solve` still work. For the rest, make "
+            "the effective kernel the parameter, or leave this one out of `params` and "
+            "pass them all as `example_params`."
         )
     zeros = flatten(jnp.zeros((block.stack, *block.dims), block.dtype))
 

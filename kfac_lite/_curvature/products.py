@@ -97,8 +97,8 @@ class Linearisation:
         push: Maps ``v`` to ``R v``.
         pull: Applies ``Rᵀ``.
         roots: As in `likelihood.root_weights`.
-        residuals: For a sum of squares, the r whose ``Rᵀ r`` is the gradient. It is only
-            a guess for other Gaussian marks, and zero for the rest.
+        residuals: For a sum of squares, the r whose ``Rᵀ r`` is the gradient. It is
+            only a guess for other Gaussian marks, and zero for the rest.
     """
 
     loss: Array

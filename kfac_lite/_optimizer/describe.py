@@ -71,13 +71,13 @@ def describe(
     example = options.pop("example_params", None)
     example = params if example is None and modules.is_model(params) else example
     params, shapes = modules.trainable(params), jax.tree.map(parameters.shape_of, batch)
-    chained = {
+    chained: dict[str, Any] = {
         x: options.pop(x)
         for x in ("learning_rate", "weight_decay", "mask")
         if x in options
     }
     options |= {"loss_fn": loss_fn, "example_batch": shapes, "example_params": example}
-    tx = kfac.kfac(**{"learning_rate": 1.0} | chained, **options)
+    tx = kfac.kfac(chained.pop("learning_rate", 1.0), **chained, **options)
     plan = kfac.plan_of(kfac.scale_by_kfac(**options), params)
     with warnings.catch_warnings(action="ignore"):  # The table names the fallbacks.
         state, *rest = jax.eval_shape(tx.init, params)

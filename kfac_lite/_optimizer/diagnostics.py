@@ -37,14 +37,16 @@ class Diagnostics(NamedTuple):
         skipped_steps: Steps with a non-finite gradient.
         skipped_statistics: Gatherings in which some block's were not finite.
         failed_factorizations: Times that a block kept its old preconditioner.
-        rejected_steps: Steps of `adaptive_kfac` or `gauss_newton` that would have raised the loss.
+        rejected_steps: Steps of `adaptive_kfac` or `gauss_newton` that would have
+            raised the loss.
         damping: The damping last in use. Under the default rule that is 5 times the
             option's value, and a factor that rests on few rows gets more.
         blocks: By the path of the block's kernel, or of its only parameter.
         used_example_batch: Whether the newest statistics came from `example_batch`, and
             not from a `batch=`.
-        rounded_steps: Steps of `gauss_newton` in which rounding set the damping, or made
-            the factorisation fail. In float32, they mean that float64 would do better.
+        rounded_steps: Steps of `gauss_newton` in which rounding set the damping, or
+            made the factorisation fail. In float32, they mean that float64 would do
+            better.
     """
 
     step: Array
@@ -95,9 +97,10 @@ def diagnostics(state: Any, *, spectra: bool = False) -> Diagnostics:
     known = not isinstance(found.rounded_steps, jax.core.Tracer)
     if known and found.rounded_steps and found.damping.dtype == jnp.float32:
         warnings.warn(
-            f"Rounding in float32 has limited {found.rounded_steps} steps of `gauss_newton`. "
-            'To go further, use float64: set `jax.config.update("jax_enable_x64", True)`, '
-            "and make the parameters and the batch float64.",
+            f"Rounding in float32 has limited {found.rounded_steps} steps of "
+            "`gauss_newton`. To go further, use float64: set "
+            '`jax.config.update("jax_enable_x64", True)`, and make the parameters and '
+            "the batch float64.",
             stacklevel=3,
         )
     return found._replace(

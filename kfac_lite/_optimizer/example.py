@@ -80,7 +80,7 @@ def _varies(x: Any) -> bool:
 
 
 def _on_every_host(x: Any, mesh: Any) -> Any:
-    """Where one program runs on several hosts, they must all compile the same values."""
+    """Hosts that run one program together must all compile the same values."""
     alone = not mesh or mesh.size <= jax.local_device_count()
     if isinstance(x, jax.core.Tracer | float) or alone:
         return x

@@ -1,7 +1,8 @@
 """Gives `loss_fn` the scales of Linen's fp8 layers.
 
-They are among a model's variables, but Flax's `TrainState` keeps them from the optimizer,
-whose state has no place for them. `init` takes no keywords, so they are handed over here.
+They are among a model's variables, but Flax's `TrainState` keeps them from the
+optimizer, whose state has no place for them. `init` takes no keywords, so they are
+handed over here.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ def scales_of(variables: PyTree) -> Iterator[None]:
 
 
 def with_scales(loss: Loss, params: PyTree) -> tuple[Loss, PyTree]:
-    """Returns the loss and all the arrays that it takes. Parameters keep their names."""
+    """Returns the loss and all the arrays it takes. Parameters keep their names."""
     if (scales := _scales.get()) is None:
         return loss, params
     return dataclasses.replace(loss, skeleton=_variables), {**params, _KEY: scales}

@@ -25,9 +25,9 @@ _GIVE_BOTH = (
     "enough), and give each `update` `full_params=params`."
 )
 _GIVE_BATCH = (
-    "call `tx.update(grads, state, params, batch=batch)`, or use `kfac_lite.TrainState`."
-    " If you did, a wrapper dropped it: write `MultiSteps(chain(...))`, and not "
-    "`chain(MultiSteps(...))`."
+    "call `tx.update(grads, state, params, batch=batch)`, or use "
+    "`kfac_lite.TrainState`. If you did, a wrapper dropped it: write "
+    "`MultiSteps(chain(...))`, and not `chain(MultiSteps(...))`."
 )
 
 

@@ -136,7 +136,7 @@ class Graph:
         return [*map(read, jaxpr.outvars)]
 
     def feeding_attention(self) -> set[Site]:
-        """Returns the products with members whose results go straight into attention."""
+        """Returns the products with members whose results go straight to attention."""
         stops = {(node, parent) for node in self.linear for parent in node.parents}
         fed = ancestors((x for node in self.attention for x in node.parents), stops)
         return {use.site for use in self.uses if use.members > 1 and use.node in fed}

@@ -1,4 +1,4 @@
-"""Finds which rows of each layer belong to which example, where examples do not interact.
+"""Finds the example that each row of a layer belongs to, if examples do not interact.
 
 It walks the loss backwards from one mark, as a cotangent would, with the rules of
 `owners`. What it cannot prove to be independent counts as interacting.
@@ -29,7 +29,8 @@ class Independence:
 
     Attributes:
         examples: The example that each of the mark's predictions is taken to belong to.
-        common: The operands that are the same for all examples, as `common_operands` finds them.
+        common: The operands that are the same for all examples, as `common_operands`
+            finds them.
         results: The owners of each equation's first result.
         turns: The lengths of the scans around each equation.
         inputs: The model's inputs that are reached.
@@ -171,7 +172,8 @@ class Independence:
                 {j: found[consts + j] for j in range(carries) if consts + j in found},
             )
             if before.keys() == given.keys() and all(
-                np.array_equal(before[j], given[j]) for j in given
+                np.array_equal(np.asarray(before[j]), np.asarray(given[j]))
+                for j in given
             ):
                 return {
                     i: x if x is None or i < consts + carries else x[None]

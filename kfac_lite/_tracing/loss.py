@@ -53,11 +53,11 @@ class Loss:
             if self.skeleton or not modules.is_part_of_a_model(params):
                 raise
             raise TypeError(
-                f"`loss_fn` was given only the trained parameters, and failed: {error}\n"
-                "If it needs the whole model, write `kfac(rate, loss_fn, example_batch, "
-                "example_params=model)`. `loss_fn(model, batch)` then needs no "
-                "`nnx.merge` or `eqx.combine`. If some weights are frozen, also pass "
-                "`full_params=model` to each `update`."
+                f"`loss_fn` was given only the trained parameters, and failed: "
+                f"{error}\nIf it needs the whole model, write `kfac(rate, loss_fn, "
+                "example_batch, example_params=model)`. `loss_fn(model, batch)` then "
+                "needs no `nnx.merge` or `eqx.combine`. If some weights are frozen, "
+                "also pass `full_params=model` to each `update`."
             ) from error
         if self.has_aux and not (isinstance(loss, tuple | list) and len(loss) == 2):
             raise TypeError(
@@ -82,7 +82,7 @@ class Loss:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A loss with its arguments. Its leaves are the parameters', and then the batch's."""
+    """A loss with its arguments. Its leaves are the parameters', then the batch's."""
 
     loss: Loss = dataclasses.field(metadata={"static": True})
     params: PyTree

@@ -32,7 +32,7 @@ def merged(a: Owners, b: Owners) -> Owners:
 
 
 def moved(owners: Owners, places: Mapping[int, int], rank: int) -> Owners:
-    """Moves axes to these places, in an array whose entries reach all along the rest."""
+    """Moves axes to these places, in an array whose entries span the other axes."""
     if owners is None:
         return None
     others = tuple(i for i in range(owners.ndim) if i not in places)
@@ -63,8 +63,8 @@ def of_operand(eqn: JaxprEqn, operand: int, result: int, owners: np.ndarray) -> 
         )
     if name == "slice":
         steps = params["strides"] or [1] * len(before)
-        box = map(slice, params["start_indices"], params["limit_indices"], steps)
-        return _embedded(owners, before, list(box))
+        box = [*map(slice, params["start_indices"], params["limit_indices"], steps)]
+        return _embedded(owners, before, box)
     if name == "split":
         box, start = [slice(None)] * len(before), sum(params["sizes"][:result])
         box[params["axis"]] = slice(start, start + after[params["axis"]])
@@ -131,23 +131,23 @@ def _places(
         sliced = without(
             [*numbers.collapsed_slice_dims, *numbers.operand_batching_dims]
         )
-        windows = zip(numbers.offset_dims, sliced.values())
+        pairs = zip(numbers.offset_dims, sliced.values())
         rest = [i for i in range(len(after)) if i not in numbers.offset_dims]
         stacked = (rest[i] for i in numbers.start_indices_batching_dims)
-        whole = {new: old for new, old in windows if before[old] == after[new]}
+        whole = {new: old for new, old in pairs if before[old] == after[new]}
         return whole | dict(zip(stacked, numbers.operand_batching_dims))
     if name.startswith("scatter") and operand != 1:
         if operand == 0:
             return unchanged()
         numbers = params["dimension_numbers"]
         dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
-        windows = zip(
+        pairs = zip(
             (i for i in range(len(after)) if i not in dropped),
             numbers.update_window_dims,
         )
         rest = [i for i in range(len(before)) if i not in numbers.update_window_dims]
         stacked = (rest[i] for i in numbers.scatter_indices_batching_dims)
-        whole = {new: old for new, old in windows if before[old] == after[new]}
+        whole = {new: old for new, old in pairs if before[old] == after[new]}
         return whole | dict(zip(numbers.operand_batching_dims, stacked))
     return None
 
@@ -162,7 +162,7 @@ def _embedded(owners: np.ndarray, shape: Sequence[int], box: Sequence[slice]) ->
 
 def _reshaped(owners: np.ndarray, old: Sequence[int], new: Sequence[int]) -> Owners:
     """Writes out only those runs of axes along which the owners vary."""
-    ends = [np.cumprod(shape) for shape in (old, new)]
+    ends = np.cumprod(old), np.cumprod(new)
     shared = np.intersect1d(*ends)
     runs = [np.searchsorted(shared, x) for x in ends]
     varying = {run for run, n in zip(runs[0], owners.shape) if n > 1}

@@ -166,7 +166,7 @@ def is_key(x: Any) -> bool:
 
 
 def copy(x: Any) -> Any:
-    """Returns a copy of an array that outlives its donation, or None for a mere shape."""
+    """Returns a copy that outlives the array's donation, or None for a mere shape."""
     if isinstance(x, jax.core.Tracer | float):
         return x
     if isinstance(x, jax.ShapeDtypeStruct) or (

@@ -73,10 +73,11 @@ class Plan:
     def tree(self, leaves: Mapping[int, Array], like: PyTree) -> PyTree:
         """Undoes `leaves`, in the structure and the types of `like`."""
         given, treedef = jax.tree.flatten(like)
-        return treedef.unflatten(
+        found = (
             leaves[i].astype(jnp.result_type(x)) if i in leaves else x
             for i, x in zip(self.owned, given)
         )
+        return jax.tree.unflatten(treedef, found)
 
     def warn_of_fallbacks(self) -> None:
         lines = [

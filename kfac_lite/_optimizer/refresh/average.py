@@ -57,7 +57,8 @@ def _inspect(layers: Sequence[Factors]) -> tuple[Array, Array]:
 
     Their traces tell, because a sum of outer products is finite if its diagonal is.
     """
-    diagonals, owners = [], []
+    diagonals: list[Array] = []
+    owners: list[int] = []
     for i, factors in enumerate(layers):
         own = {
             k: kronecker.diagonal(x).ravel()

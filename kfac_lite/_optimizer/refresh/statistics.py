@@ -52,7 +52,7 @@ class Statistics:
     ) -> dict[str, Measurement]:
         """`call` holds the arrays of the one that this object was made with."""
         plan, found = self._plan, {}
-        # Without a layer to tap, a step of fixed size uses the gradient that it is given.
+        # Without a layer to tap, a step of fixed size uses the given gradient.
         blocks = [
             x
             for x in plan.treatments
@@ -88,7 +88,7 @@ class Statistics:
 
         def measure(call: Call, key: Array, *rest: Any) -> Any:
             model, stride = self._subsample(call)
-            # The key's own bits are random, and a draw would be one more hash to compile.
+            # The key's bits are random, and a draw would be one more hash to compile.
             bits = jax.lax.optimization_barrier(jax.random.key_data(key)[0])
             thinning = subsample.Thinning(bits, axes) if self._thins else None
             batch = thinning.batch(call.batch, stride) if thinning else call.batch
@@ -111,7 +111,7 @@ class Statistics:
 
     @functools.cached_property
     def _thins(self) -> bool:
-        """A subsample would change a summed loss's scale, and spoil an exact estimate."""
+        """Thinning would change a summed loss's scale, and spoil an exact estimate."""
         noisy = self._plan.estimator in ("sampled", "empirical")
         return noisy and not self._plan.options.natural
 

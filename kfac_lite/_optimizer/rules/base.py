@@ -34,12 +34,12 @@ class Measured(NamedTuple):
     """What is known of the factors when their damping is chosen, one entry for each.
 
     Attributes:
-        count: How many factors its layer has.
+        factors: How many factors its layer has.
         curvature: The geometric mean of those factors' mean eigenvalues.
         scarcity: Its width, over the number of rows that it rests on.
     """
 
-    count: ArrayLike
+    factors: ArrayLike
     curvature: Array
     scarcity: Array
 

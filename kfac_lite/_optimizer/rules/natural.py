@@ -18,7 +18,7 @@ def choose(block: Block, layer: Layer, estimator: str) -> Direction:
 
 def relative_damping(damping: Array, measured: Measured) -> Array:
     """λ is `damping` times the mean eigenvalue of ``A ⊗ G``."""
-    return damping ** (1 / measured.count)
+    return damping ** (1 / measured.factors)
 
 
 def absolute_damping(damping: Array, measured: Measured) -> Array:

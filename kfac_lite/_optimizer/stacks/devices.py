@@ -84,8 +84,8 @@ class Devices:
         axes = mesh.axis_names
         specs = [PartitionSpec(axes) if cut else PartitionSpec() for cut in sharded]
 
-        # What is replicated enters whole, and each device picks its share. If it entered
-        # cut up, the compiler would spread that sharding to the rest of the step.
+        # What is replicated enters whole, and each device picks its share. If it
+        # entered cut up, the compiler would spread that sharding to the whole step.
         def on_device(*parts: Any) -> Any:
             own = (x if cut else own_share(x, axes) for x, cut in zip(parts, sharded))
             result = function(*own)

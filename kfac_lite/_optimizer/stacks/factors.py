@@ -72,9 +72,11 @@ class FactorStacks:
 
     def each(self, value: Callable[[Block, int], Any]) -> np.ndarray:
         """Returns a vector, from a value for each block and axis."""
-        return np.concatenate(
-            [x.group.each(lambda block, x=x: value(block, x.axis)) for x in self._sides]
-        )
+
+        def of(side: _Side) -> np.ndarray:
+            return side.group.each(lambda block: value(block, side.axis))
+
+        return np.concatenate([*map(of, self._sides)])
 
     def take(self, factors: Mapping[str, Factors]) -> list[Array]:
         whole = functools.cache(lambda name: kronecker.with_bias(factors[name]))

@@ -139,7 +139,7 @@ def scalars(vector: Array) -> list[Array]:
 
 
 def mean_sizes(arrays: Sequence[Array]) -> Array:
-    """Returns each array's mean absolute value. Those of like sizes share one kernel."""
+    """Returns each array's mean absolute value. Those of like sizes share a kernel."""
     alike = collections.defaultdict(list)
     for i, x in enumerate(arrays):
         alike[x.shape if x.size > _SHORT_VECTOR else ()].append(i)

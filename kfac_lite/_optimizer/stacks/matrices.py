@@ -105,7 +105,7 @@ class Matrices:
     def share_out(
         self, function: Callable[..., Stacks], momenta: Stacks, inverses: Sequence[Any]
     ) -> Stacks:
-        """Has each device apply ``function(groups, momenta, inverses)`` to its share."""
+        """Calls ``function(groups, momenta, inverses)`` on each device's share."""
         if not self.devices.several:
             return function(self.groups, momenta, inverses)
 

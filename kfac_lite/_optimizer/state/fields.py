@@ -117,7 +117,7 @@ class State:
 
     @property
     def calls(self) -> Array:
-        """Counts the steps that were taken or skipped, which is what schedules go by."""
+        """Counts the steps taken or skipped, which is what schedules go by."""
         return saturating_add(self.step, self.skipped_steps)
 
     @property

@@ -66,9 +66,9 @@ def check(plan: Plan, state: State, grads: PyTree) -> None:
         )
         if has != needs:
             raise ValueError(
-                f"The optimizer's state does not fit: its '{path}' has shape {has}, and "
-                f"this step needs {needs}. The state must come from `init` with the "
-                "same options and parameters, or from `kfac_lite.restore`, and "
+                f"The optimizer's state does not fit: its '{path}' has shape {has}, "
+                f"and this step needs {needs}. The state must come from `init` with "
+                "the same options and parameters, or from `kfac_lite.restore`, and "
                 "`example_batch` must take the same path through `loss_fn` as `batch`."
             )
     types = {
@@ -76,23 +76,25 @@ def check(plan: Plan, state: State, grads: PyTree) -> None:
     }
     for path, x in by_path({"moments": moments}).items():
         types[path] = jnp.result_type(x), _blocks.wide_dtype(x)
-    for path, (has, needs) in types.items():
-        if has != needs:
+    for path, (dtype, own) in types.items():
+        if dtype != own:
             raise TypeError(
-                f"The optimizer's state has been cast: its '{path}' is {has}, and must "
-                f"be {needs}. Keep the types that `init` gave. After averaging states, "
-                "cast each array back to its own type."
+                f"The optimizer's state has been cast: its '{path}' is {dtype}, and "
+                f"must be {own}. Keep the types that `init` gave. After averaging "
+                "states, cast each array back to its own type."
             )
 
 
 def _shapes(kind: type[State], plan: Plan) -> dict[str, Any]:
     """Returns the fields that are not shaped like the parameters."""
-    number, count = Shape((), plan.dtype), Shape((), jnp.int32)
+    number: Any = Shape((), plan.dtype)
+    count: Any = Shape((), jnp.int32)
 
-    def vector(size: int, dtype: Any = plan.dtype) -> Shape:
+    def vector(size: int, dtype: Any = plan.dtype) -> Any:
         return Shape((max(size, 1),), dtype)  # Orbax stores no empty array.
 
-    factors, eigenbases = {}, {}
+    factors: dict[str, Any] = {}
+    eigenbases: dict[str, Any] = {}
     for block, treatment in plan.treatments.items():
         shapes = block.stored_shapes(plan.factors(block))
         factors[block.name] = {k: Shape(x, block.dtype) for k, x in shapes.items()}
@@ -106,7 +108,7 @@ def _shapes(kind: type[State], plan: Plan) -> dict[str, Any]:
                 "eigenvalues": Shape((block.stack, *block.dims), real),
                 "weight": Shape((block.stack,), real),
             }
-    inverses = {
+    inverses: dict[str, Any] = {
         group.name: {
             x.name: Shape(x.shape(group.count), group.dtype)
             for _, x, _ in group.factors
@@ -123,10 +125,10 @@ def _shapes(kind: type[State], plan: Plan) -> dict[str, Any]:
         "rule": {plan.options.step_rule: {"last_damping": number}},
         "estimates": Estimates(
             factors, eigenbases, amounts, amounts, steps, steps, count, count, count
-        ),  # type: ignore[arg-type]
+        ),
         "cache": Cache(
             count, inverses, vector(sum(x.count for x in plan.groups if not x.ekfac))
-        ),  # type: ignore[arg-type]
+        ),
     }
     if kind is ExactState:
         return fields | {
@@ -138,7 +140,7 @@ def _shapes(kind: type[State], plan: Plan) -> dict[str, Any]:
     size = matrices + len(plan.adam)
     usual: Any = vector(size), vector(size, jnp.int32)
     return fields | {
-        "first_moment": MovingAverage(None, number),  # type: ignore[arg-type]
+        "first_moment": MovingAverage(None, number),
         "usual_activity": UsualActivity(*usual),
     }
 

@@ -129,12 +129,13 @@ def _in_optaxs_form(state: Any, request: _Node) -> tuple[Any, Any, list[Any]]:
     roots, names = rest.pop("second_moment", {}), parameters.names(first)
     if rest.pop("last_update", None) is None:
         rest["first_moment"] = state.first_moment.weight
+    treedef: Any
     leaves, treedef = jax.tree.flatten(first)
     second = (jax.tree.leaves(roots.get(name, x))[0] for name, x in zip(names, leaves))
     arrays, rest_treedef = jax.tree.flatten(rest)
 
     def rebuild(first: Any, second: Any, slots: list[Any]) -> Any:
-        fields = rest_treedef.unflatten(slots[: len(arrays)])
+        fields = jax.tree.unflatten(rest_treedef, slots[: len(arrays)])
         if "first_moment" not in fields:
             return state._replace(**fields, last_update=first)
         fields["first_moment"] = type(state.first_moment)(first, fields["first_moment"])

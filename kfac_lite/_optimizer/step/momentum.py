@@ -92,7 +92,7 @@ class Momentum(NamedTuple):
 def _row_major(x: Array) -> Array:
     """Keeps the layout of a convolution's gradient from spreading to the whole step.
 
-    On a GPU it differs from the parameter's. The momentum would be transposed to match it
-    and back, and could not be updated in place.
+    On a GPU it differs from the parameter's. The momentum would be transposed to match
+    it and back, and could not be updated in place.
     """
     return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)

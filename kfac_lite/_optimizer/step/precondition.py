@@ -1,4 +1,4 @@
-"""Turns each matrix of the momentum into its direction: ``Pᵀ polar(P M)``, or a part."""
+"""Turns each matrix's momentum into its direction: ``Pᵀ polar(P M)``, or a part."""
 
 import collections
 import functools
@@ -107,7 +107,7 @@ class Preconditioners(NamedTuple):
 
 
 def _polar(groups: Sequence[Group], stacks: Stacks) -> Stacks:
-    """Moves the singular values towards 1, in the groups whose direction asks for it."""
+    """Moves the singular values towards 1, where a group's direction asks for it."""
     alike: dict[Any, dict[int, Array]] = collections.defaultdict(dict)
     for i, (group, x) in enumerate(zip(groups, stacks)):
         if iterations := group.direction.iterations:
@@ -137,7 +137,7 @@ def _polar(groups: Sequence[Group], stacks: Stacks) -> Stacks:
 def _eigenvalue_scales(
     plan: Plan, group: Group, values: Array, damping: Array
 ) -> tuple[Array, Array]:
-    """Damps EKFAC's eigenvalues, which change between rebuilds, and takes their power."""
+    """Returns the damped power of EKFAC's eigenvalues, which vary between rebuilds."""
     mean = values.mean((1, 2), keepdims=True)
     # They are measured one by one, and so are never short of rows.
     d = plan.options.rule.damping(
