@@ -78,7 +78,7 @@ def _clipped(job: Job, tx: Any) -> optax.GradientTransformationExtraArgs:
     return optax.chain(*clip, tx)
 
 
-def _method(job: Job, tx: optax.GradientTransformation, losses: Any) -> Method:
+def _method(job: Job, tx: Any, losses: Any, passes_batch: bool = True) -> Method:
     chain = _clipped(job, tx)
 
     def step(params: Any, state: Any, batch: Any, key: Any) -> Any:
@@ -86,7 +86,11 @@ def _method(job: Job, tx: optax.GradientTransformation, losses: Any) -> Method:
         grads = optax.tree.conj(grads)  # Optax leaves this to the user.
         whole, batch = _apart(params, batch)
         updates, state = chain.update(
-            grads, state, params, batch=batch, full_params=whole
+            grads,
+            state,
+            params,
+            batch=batch if passes_batch else None,
+            full_params=whole,
         )
         return optax.apply_updates(params, updates), state
 
@@ -146,17 +150,18 @@ def _orthogonal_soap(job: Job, momentum: Any, period: Any, adam_share: Any) -> A
     return _matrices.beside_adam(tx, job.hidden, adam_share)
 
 
-def _ours(losses: Any, **fixed: Any) -> Contestant:
+def _ours(losses: Any, passes_batch: bool = True, **fixed: Any) -> Contestant:
     """With None for `losses`, the optimizer is given no loss."""
 
     def build(job: Job, rate: optax.Schedule, decay: Any, options: Options) -> Method:
         options = {"weight_decay": decay, "mask": matrices_only, **fixed, **options}
         if losses is None:
             return _method(job, kfac_lite.kfac(rate, **options), optax.losses)
-        whole, batch = _apart(job.param_shapes, job.example_batch)
+        example = job.example_batch if passes_batch else job.first_batch
+        whole, batch = _apart(job.param_shapes, example)
         loss_fn = functools.partial(job.loss, losses)
         tx = kfac_lite.kfac(rate, loss_fn, batch, example_params=whole, **options)
-        return _method(job, tx, losses)
+        return _method(job, tx, losses, passes_batch)
 
     return Contestant(build, RATE_MULTIPLE, peer=False)
 
@@ -209,6 +214,8 @@ _PERIOD = {"period": Knob(40.0, (5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0))}
 # Ours come first, because how long a peer must run depends on our score.
 CONTESTANTS = {
     "kfac": _ours(kfac_lite.losses),
+    "kfac_one_line": _ours(optax.losses, passes_batch=False),
+    "kfac_example": _ours(kfac_lite.losses, passes_batch=False),
     "kfac_unmarked": _ours(optax.losses),
     "kfac_swap": _ours(None),
     "kfac_identity": _ours(kfac_lite.losses, damping=IDENTITY_DAMPING),

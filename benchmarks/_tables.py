@@ -13,8 +13,10 @@ Record = dict[str, Any]
 MATCHES = {
     "kfac over AdamW": ("kfac", ["adam"]),
     "kfac over NorMuon or SOAP": ("kfac", _optimizers.MATRIX_PEERS),
-    "kfac_unmarked over NorMuon": ("kfac_unmarked", ["normuon"]),
-    "kfac_swap over NorMuon": ("kfac_swap", ["normuon"]),
+    **{
+        f"{name} over NorMuon or SOAP": (name, _optimizers.MATRIX_PEERS)
+        for name in ("kfac_example", "kfac_unmarked", "kfac_one_line", "kfac_swap")
+    },
 }
 _SEED = " (tuning seed)"
 MARKS = (
@@ -49,8 +51,9 @@ def league(records: Sequence[Record]) -> str:
     about = (
         "A lead is the seconds that a peer needs to reach our mean score, over our "
         "seconds. Under 1, we lose. `kfac` is the defaults with only the rate tuned. "
-        "`kfac_unmarked` takes Optax's loss, `kfac_swap` takes none, and "
-        "`kfac_identity` has the identity for its factors."
+        "`kfac_example` gathers its statistics on one fixed batch, `kfac_unmarked` "
+        "takes Optax's loss, and `kfac_one_line` does both. `kfac_swap` takes no loss, "
+        "and `kfac_identity` has the identity for its factors."
     )
     return _section("Times sooner", about, _table(rows)) if rows else ""
 

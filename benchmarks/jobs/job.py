@@ -77,6 +77,11 @@ class Job:
     def example_batch(self) -> Any:
         return jax.eval_shape(self.sample, self.data, jax.random.key(0), np.int32(0))
 
+    @functools.cached_property
+    def first_batch(self) -> Any:
+        with jax.core.eval_context():
+            return jax.jit(self.sample)(self.data, jax.random.key(0), np.int32(0))
+
     def hidden(self, params: Any) -> Any:
         """Returns whether each parameter is a matrix or a kernel that is no edge."""
 

@@ -49,7 +49,8 @@ class Spectral(nn.Module):
 def simulate(count: int, side: int) -> tuple[Array, Array]:
     """Returns random vorticities on a torus, and what Navier-Stokes makes of them."""
     kx, ky = np.fft.fftfreq(side, 1 / side)[:, None], np.arange(side // 2 + 1)[None]
-    squares, dt, viscosity = kx**2 + ky**2, 0.05, 0.02
+    # A finer grid needs a shorter time step to stay stable.
+    squares, dt, viscosity = kx**2 + ky**2, 0.8 / side, 0.02
     resolved, decay = squares < (side / 3) ** 2, np.exp(-viscosity * squares * dt)
     to_grid = functools.partial(jnp.fft.irfft2, s=(side, side))
 
@@ -69,7 +70,8 @@ def simulate(count: int, side: int) -> tuple[Array, Array]:
     noise = jnp.fft.rfft2(jax.random.normal(jax.random.key(0), (count, side, side)))
     first = to_grid(noise * resolved * (squares > 0) * (squares + 4.0) ** -1.25)
     first /= first.std()
-    return first, to_grid(jax.lax.fori_loop(0, 50, heun, jnp.fft.rfft2(first)))
+    last = jax.lax.fori_loop(0, round(2.5 / dt), heun, jnp.fft.rfft2(first))
+    return first, to_grid(last)
 
 
 def load(size: str, paths: Paths) -> Job:

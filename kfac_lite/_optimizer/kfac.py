@@ -45,22 +45,25 @@ def kfac(
 ) -> optax.GradientTransformationExtraArgs:
     r"""K-FAC (Martens and Grosse, 2015), with momentum and decoupled weight decay.
 
-    A layer with momentum $M$ and factors $A$ and $G$, whose mean
-    eigenvalues are $\bar a$ and $\bar g$, moves against
+    A hidden layer has momentum $M$, and two factors: $A$ for its inputs and $G$ for
+    its outputs. With each factor normalised and damped, the layer moves against
 
-    $$(A + \lambda \bar a I)^{-1} \, M \, (G + \lambda \bar g I)^{-1},$$
+    $$A^{-1/2} \operatorname{polar}(A^{-1/2} M G^{-1/2}) \, G^{-1/2},$$
 
-    rescaled to a root mean square of 0.2 times the learning rate, or less: see
-    `step_rule`. A non-finite gradient gives a zero update, and is counted in
-    `diagnostics`.
+    rescaled to a root mean square of about 0.2 times the learning rate, or less.
+    docs/mathematics.md has the whole step. A non-finite gradient gives a zero update,
+    and is counted in `diagnostics`.
 
     Args:
         learning_rate: A number or a schedule. Start from 4 times Adam's.
         loss_fn: ``loss_fn(params, batch)``, returning a scalar. With it, `update`
-            needs ``params`` and ``batch=``. Without it, factors are made from the
-            gradients alone (`tnt` blocks), which is not K-FAC.
-        example_batch: Stands in for a batch at `init`. Shapes are enough.
-        damping: $\lambda$, relative to a mean eigenvalue. May be a schedule.
+            needs ``params``. Without it, factors are made from the gradients alone
+            (`tnt` blocks), which is not K-FAC.
+        example_batch: A batch of your data, on which the factors are measured. It is
+            copied, and compiled into the step. If `update` is always given a
+            ``batch=`` to measure instead, shapes are enough.
+        damping: What is added to each factor's eigenvalues, relative to their mean.
+            The default step rule multiplies it by 5. May be a schedule.
         momentum: Nesterov's, before preconditioning. May be a schedule.
         weight_decay: As in `optax.adamw`, so the learning rate multiplies it. With 4
             times AdamW's rate, take a quarter of its decay.
@@ -73,12 +76,11 @@ def kfac(
             `linalg.quick_inverse_root`). "auto" is "newton_schulz" on an accelerator
             under the default step rule or a `damping` of 0.05 or more, and otherwise
             "cholesky".
-        step_rule: "rms" is the rule above. "polar" orthogonalises that step, and
-            "orthogonal" does so half way, where the momentum is white. "natural" is
-            the textbook step, not rescaled. "auto" is "orthogonal" for hidden layers,
-            and "rms" for output layers and for plain networks with many outputs. It
-            scales the damping to suit each, and fits the factors into a memory budget.
-            Only "auto" may change between releases.
+        step_rule: "rms" is $A^{-1} M G^{-1}$, rescaled. "polar" orthogonalises that
+            step, and "orthogonal" does so half way, as above. "natural" is the textbook
+            step, not rescaled. "auto" is "orthogonal" for hidden layers and "rms" for
+            output layers, and fits the factors into a memory budget. Only "auto" may
+            change between releases.
         norm_constraint: For "natural": the largest squared Fisher norm of a step,
             before the learning rate multiplies it. May be a schedule.
         absolute_damping: For "natural": whether `damping` is added to the curvature
@@ -94,8 +96,8 @@ def kfac(
             Gradients must already be averaged over it.
         example_params: A whole NNX or Equinox model, which ``loss_fn(model, batch)``
             then gets with the trained parameters in place. Or, under `optax.masked` or
-            `optax.partition`, all the parameters or their shapes. `update` then needs
-            the same as ``full_params=``.
+            `optax.partition`, all the parameters or their shapes. If any are frozen or
+            masked, `update` needs the same as ``full_params=``.
         seed: For the sampled labels.
 
     Examples:
@@ -107,7 +109,7 @@ def kfac(
         >>> w, batch = jnp.zeros((2, 2)), (jnp.eye(2), jnp.ones((2, 2)))
         >>> tx = kfac(0.5, loss_fn, batch, step_rule="rms")
         >>> grads = jax.grad(loss_fn)(w, batch)
-        >>> updates, state = tx.update(grads, tx.init(w), w, batch=batch)
+        >>> updates, state = tx.update(grads, tx.init(w), w)
         >>> print(f"{jnp.sqrt(jnp.mean(updates**2)):.3f}")
         0.100
     """
