@@ -1,5 +1,7 @@
 """Runs kfac-jax beside each translation in docs/kfac-jax.md, where it is installed."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +12,14 @@ from toys import assert_close, flat, normal
 import kfac_lite
 from kfac_lite import losses
 
-kfac_jax = pytest.importorskip("kfac_jax")
-pytestmark = pytest.mark.usefixtures("float64")
+try:
+    import kfac_jax
+except ImportError:
+    kfac_jax = None
+pytestmark = [
+    pytest.mark.usefixtures("float64"),
+    pytest.mark.skipif(not kfac_jax, reason="kfac_jax does not import"),
+]
 
 LIKELIHOODS = {
     "softmax": ("register_softmax_cross_entropy_loss", "softmax_cross_entropy"),
@@ -19,6 +27,20 @@ LIKELIHOODS = {
     "squared": ("register_squared_error_loss", "squared_error"),
     "normal": ("register_normal_predictive_distribution", "squared_error"),
 }
+
+
+@pytest.fixture(autouse=True)
+def newer_jax(monkeypatch):
+    """Replaces the two parts of kfac-jax 0.0.8 that fail on JAX 0.10."""
+
+    def evaluate(eqn, values):
+        found = eqn.primitive.bind(*values, **eqn.primitive.get_bind_params(eqn.params))
+        return found if eqn.primitive.multiple_results else [found]
+
+    matcher = sys.modules["kfac_jax._src.tag_graph_matcher"]
+    monkeypatch.setattr(matcher, "eval_jaxpr_eqn", evaluate)
+    # This only orders the rows of a dense matrix, whose eigenvalues are compared.
+    monkeypatch.setattr(kfac_jax.CurvatureBlock, "parameters_canonical_order", (0, 1))
 
 
 class Problem:
@@ -68,7 +90,8 @@ class Problem:
 
 
 def rate(step):
-    return 0.3 / (1 + step / 4)
+    """Is 0 at the first step and at the last."""
+    return 0.03 * step * (7 - step)
 
 
 @pytest.mark.parametrize(
@@ -178,6 +201,8 @@ def test_the_adaptive_methods_reach_the_same_loss():
         ("ggn_exact", "exact", 1e-6),
         ("fisher_empirical", "empirical", 1e-6),
         ("fisher_gradients", "sampled", 0.3),
+        ("fisher_curvature_prop", "sampled", 0.3),
+        (None, "sampled", 0.3),
     ],
 )
 def test_the_curvatures_agree(mode, estimator, tolerance):
@@ -186,6 +211,7 @@ def test_the_curvatures_agree(mode, estimator, tolerance):
     if estimator == "sampled":
         batch = jax.tree.map(lambda x: jnp.tile(x, (64, 1)), batch)
     theirs = kfac_jax.BlockDiagonalCurvature(p.theirs, default_estimation_mode=mode)
+    assert theirs.default_estimation_mode == (mode or "ggn_curvature_prop")
     state = theirs.init(key, (p.params, batch), [1, -1, -0.5], [], False)
     state = theirs.update_curvature_matrix_estimate(
         state, 0.0, 1.0, 0.0, len(batch[0]), key, (p.params, batch)
