@@ -1,15 +1,18 @@
-"""Races a physics-informed network and a wavefunction, each to a given accuracy.
+"""Races physics-informed networks and a wavefunction, and times the exact step.
 
     python -m benchmarks.science --problems=poisson,lih --budget=600
 
-Each optimizer gets an equal part of the budget. It is tuned, runs longer or shorter
-schedules until two of them bracket the target, and repeats those on fresh seeds.
+Each optimizer gets an equal part of the budget. One with a rate is tuned, runs longer or
+shorter schedules until two of them bracket the first target, and repeats those on fresh
+seeds. Any other is scored as it runs. Results join those that the folder already has.
 """
 
+import functools
 import itertools
 import math
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -28,13 +31,35 @@ from benchmarks import (
 )
 from benchmarks._cli import FLAGS
 from benchmarks._runner import Result
-from benchmarks.sciences import lih, poisson
+from benchmarks.sciences import equations, lih
 from benchmarks.sciences.problem import Problem
-from examples import cli
+from examples import cli, reports
 from examples.errors import check_choice
 
-# How to load each problem, and whether it runs in float64.
-PROBLEMS = {"poisson": (poisson.load, True), "lih": (lih.load, False)}
+# Each maps a size to the problem. With a width in its name, a step is only timed.
+PROBLEMS: dict[str, Any] = {
+    **{x: functools.partial(equations.load, x) for x in equations.TARGETS},
+    "lih": lih.load,
+    **{
+        f"{x}-{width}": functools.partial(equations.load, x, widths=(width,) * depth)
+        for x in ("regression", "burgers")
+        for depth, width in ((5, 40), (4, 256), (5, 1000))
+    },
+    **{f"lih-{x}": functools.partial(lih.load, width=x) for x in (32, 256)},
+}
+_LABELS = {
+    "gauss_newton": "gauss_newton",
+    "jacobian": "Gauss-Newton by hand",
+    "adaptive_kfac": "adaptive_kfac",
+    "kfac": "kfac",
+    "soap": "SOAP",
+    "lbfgs": "L-BFGS",
+}
+_ABOUT = (
+    "An equation scores the decimal logarithm of the relative L2 error, and `lih` the "
+    "energy above the exact one, in hartree. Semicolons separate seeds. "
+    f"{_tables.MARKS} The command is that of the last row to be measured."
+)
 
 
 class Runner:
@@ -43,24 +68,29 @@ class Runner:
     def __init__(self, problem: Problem, name: str) -> None:
         self.problem, self.name, self.entrant = problem, name, problem.entrants[name]
         self._program = problem.program(self.entrant)
-        carry = self._start(1, 0, self.entrant.start)
+        carry = self.start(1, 0, self.entrant.start)
         began = time.perf_counter()
-        jax.block_until_ready(self._program.step(self._program.step(carry)))
+        self._step = jax.jit(self._program.step).lower(carry).compile()
         self.compile_seconds = time.perf_counter() - began
 
     def __str__(self) -> str:
         return self.name
 
     def run(self, steps: int, seed: int = 0, **values: float) -> Result:
-        carry = self._start(steps, seed, values)
+        carry, seconds = self.advance(self.start(steps, seed, values), steps)
+        return Result(self.score(carry), seconds)
+
+    def advance(self, carry: Any, steps: int) -> tuple[Any, float]:
         began = time.perf_counter()
         for _ in range(steps):
-            carry = self._program.step(carry)
-        jax.block_until_ready(carry)
-        seconds, score = time.perf_counter() - began, self.problem.score(carry)
-        return Result(score if math.isfinite(score) else math.inf, seconds)
+            carry = self._step(carry)
+        return jax.block_until_ready(carry), time.perf_counter() - began
 
-    def _start(self, steps: int, seed: int, values: Mapping[str, float]) -> Any:
+    def score(self, carry: Any) -> float:
+        score = self.problem.score(carry)
+        return score if math.isfinite(score) else math.inf
+
+    def start(self, steps: int, seed: int, values: Mapping[str, float]) -> Any:
         arrays = {
             k: jnp.asarray(x, float) for k, x in {**values, "steps": steps}.items()
         }
@@ -68,8 +98,8 @@ class Runner:
 
 
 def race(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
-    """Returns an optimizer's row of the record, after about `seconds` of runs."""
-    entrant, target = runner.entrant, runner.problem.target
+    """Tunes an optimizer that has a schedule, for about `seconds`."""
+    entrant, (target, *_) = runner.entrant, runner.problem.targets.values()
     search = _search.Search(entrant.steps, entrant.start, entrant.knobs, [target])
     end = time.monotonic() + seconds
     tuning: list[_leads.Run] = []
@@ -90,12 +120,88 @@ def race(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
         if steps and after and fits(steps):
             run = tune.run(runner, steps, seed, best[steps]["values"])
             fresh.append({"seed": seed, **run})
-    return {
-        "tuning": tuning,
-        "finished_tuning": trial is None,
-        "compile_seconds": _records.number(runner.compile_seconds),
-        "runs": fresh,
-    }
+    row = {"tuning": tuning, "finished_tuning": trial is None, "runs": fresh}
+    pace = _leads.pace(tuning, _leads.tuned(tuning))
+    curve = [[n * pace, _records.number(x)] for n, x in _leads.curve(row).items()]
+    return row | {"cells": _tables.details(runner.name, row), "curves": [curve]}
+
+
+def watch(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
+    """Scores each seed of an optimizer with no schedule, until its last target."""
+    end, curves, paces = time.monotonic() + seconds, [], []
+    for seed in range(1, seeds + 1):
+        carry, steps, spent = runner.start(1, seed, {}), 0, 0.0
+        curves.append(curve := [])
+        while steps < runner.entrant.steps:
+            more = min(1 + steps // 10, 100)
+            carry, took = runner.advance(carry, more)
+            steps, spent, score = steps + more, spent + took, runner.score(carry)
+            curve.append([spent, _records.number(score)])
+            if score <= min(runner.problem.targets.values()) or time.monotonic() > end:
+                break
+        paces.append(spent / steps)
+        if time.monotonic() + spent > end:
+            break
+    return {"cells": {"ms a step": 1000 * min(paces)}, "curves": curves}
+
+
+def time_step(runner: Runner, *_: Any) -> dict[str, Any]:
+    """Returns the quickest of three means over five steps."""
+    carry = runner.start(100, 0, runner.entrant.start)
+    seconds = min(runner.advance(carry, 5)[1] for _ in range(3))
+    return {"cells": {"ms a step": 1000 * seconds / 5}, "curves": []}
+
+
+def seconds_to(curve: list[Any], target: float) -> str:
+    scores = {t: math.inf if x is None else x for t, x in curve}
+    seconds, bound = _leads.steps_to(scores, target)
+    return f"{bound}{max(scores) if bound == 'over ' else seconds:.3g}"
+
+
+def measure(runner: Runner, seconds: float, path: Path, name: str) -> None:
+    """Adds an optimizer's results on the problem `name` to the record at `path`."""
+    problem = runner.problem
+    runner.advance(runner.start(1, 0, runner.entrant.start), 2)  # This warms it up.
+    method = race if runner.entrant.start else watch
+    row = (method if problem.targets else time_step)(runner, FLAGS.seeds, seconds)
+    cells = {"problem": name, "optimizer": runner.name}
+    for label, target in problem.targets.items():
+        each = (seconds_to(curve, target) for curve in row["curves"])
+        cells[f"seconds to {label}"] = "; ".join(each)
+    cells |= row.pop("cells") | {"compile s": runner.compile_seconds}
+    if problem.targets:
+        scores = (x for curve in row["curves"] for _, x in curve if x is not None)
+        cells |= {"best score": min(scores, default=None)}
+        cells |= {"budget s": _records.number(seconds)}
+    row["curves"] = [[[round(t, 4), x] for t, x in each] for each in row["curves"]]
+
+    record = _cli.record("science", about=_ABOUT, rows=[], runs={})
+    old = _records.read(path) if path.exists() else {}
+    if all(old.get(key) == record[key] for key in ("size", "machine", "about")):
+        record["rows"], record["runs"] = old["rows"], old["runs"]
+    rows = {(x["problem"], x["optimizer"]): x for x in [*record["rows"], cells]}
+    record["rows"] = [rows[key] for key in sorted(rows)]
+    record["runs"][f"{name}/{runner.name}"] = row
+    _records.write(path, record)
+
+
+def plot(runs: Mapping[str, Any], path: Path) -> None:
+    """Draws each equation's error against seconds, for the first seed."""
+    with reports.drawing(path, (10, 3.6)) as figure:
+        panels = figure.subplots(1, len(equations.TARGETS), sharey=True)
+        for panel, name in zip(panels, equations.TARGETS):
+            for i, (optimizer, label) in enumerate(_LABELS.items()):
+                row = runs.get(f"{name}/{optimizer}", {"curves": [[]]})
+                points = [(t, 10**x) for t, x in row["curves"][0] if x is not None]
+                style = {"lw": 1.2 if i else 2.4, "marker": "." * ("tuning" in row)}
+                panel.plot(*zip(*points), color=f"C{i}", label=label, **style)
+            panel.set(title=name.capitalize(), xlabel="seconds", xscale="log")
+            panel.set(yscale="log", xlim=(0.05, None))
+            panel.xaxis.set_major_formatter("{x:g}")
+            panel.grid(alpha=0.3)
+        panels[0].set_ylabel("relative L2 error")
+        lines = {x.get_label(): x for panel in panels for x in panel.lines}
+        figure.legend(handles=lines.values(), loc="outside upper center", ncols=6)
 
 
 def define_flags() -> None:
@@ -105,31 +211,23 @@ def define_flags() -> None:
 
 def main() -> None:
     end, path, problems = time.monotonic() + FLAGS.budget, _cli.output("science"), {}
-    about = _tables.MARKS
     for name in FLAGS.problems or [""]:
         check_choice("--problems", name, PROBLEMS)
-        with jax.enable_x64(PROBLEMS[name][1]):
-            x = problems[name] = PROBLEMS[name][0](_cli.size())
-        about += f" `{name}` scores the {x.metric}, and its target is {x.target:.3g}."
+        with jax.enable_x64(not name.startswith("lih")):
+            problems[name] = PROBLEMS[name](_cli.size())
     known = [x for problem in problems.values() for x in problem.entrants]
     for optimizer in FLAGS.optimizers:
         check_choice("--optimizers", optimizer, known)
         _optimizers.require(optimizer)
     wanted = FLAGS.optimizers or list(filter(_optimizers.installed, known))
     pairs = [(k, x) for k, one in problems.items() for x in one.entrants if x in wanted]
-    record = _cli.record("science", about=about, rows=[], runs={})
     for done, (name, optimizer) in enumerate(pairs):
-        with jax.enable_x64(PROBLEMS[name][1]):
+        with jax.enable_x64(not name.startswith("lih")):
             runner = Runner(problems[name], optimizer)
-            share = (end - time.monotonic()) / (len(pairs) - done)
-            row = race(runner, FLAGS.seeds, share)
-        steps, bound = _leads.steps_needed(row, problems[name].target)
-        seconds = f"{bound}{steps * _leads.pace(row['tuning']):.3g}"
-        cells = {**_tables.details(optimizer, row), "seconds to the target": seconds}
-        record["rows"].append({"problem": name, **cells})
-        record["runs"][f"{name}/{optimizer}"] = row
-        _records.write(path, record)
+            measure(runner, (end - time.monotonic()) / (len(pairs) - done), path, name)
     report.draw(path.parent)
+    if problems.keys() & equations.TARGETS:
+        plot(_records.read(path)["runs"], path.with_suffix(".png"))
 
 
 if __name__ == "__main__":

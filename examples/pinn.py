@@ -1,10 +1,9 @@
 """Solves a partial differential equation with a physics-informed network, in float64.
 
-python -m examples.pinn --optimizer=kfac,adam,lbfgs
+python -m examples.pinn --optimizer=gauss_newton,kfac,adam,lbfgs
 python -m examples.pinn --config.equation=heat
 
-"poisson" is -Δu = f on the unit square, and "heat" is ∂u/∂t = Δu / 4 on the unit
-interval until t = 1. Both have known solutions, which give the error.
+Each equation is posed on the unit square, and has a known solution that gives the error.
 """
 
 import itertools
@@ -22,6 +21,7 @@ from examples import cli, runs
 from kfac_lite import baselines, losses
 
 Field = Callable[[Array], Array]
+VISCOSITY = 0.01 / np.pi
 
 
 class Equation(NamedTuple):
@@ -30,28 +30,54 @@ class Equation(NamedTuple):
     Attributes:
         residual: Maps a candidate and a point to what is zero for the solution.
         sides: Where the solution is given, each as an axis and its value.
+        shock: Whether it has one at x[1] = ½, round which half the points then crowd.
     """
 
     solution: Field
     residual: Callable[[Field, Array], Array]
     sides: tuple[tuple[int, float], ...]
+    shock: bool = False
 
 
-def _waves(x: Array) -> Array:
-    return jnp.sin(jnp.pi * x).prod()
+def _waves(x: Array, counts: tuple[int, int] = (1, 1)) -> Array:
+    return jnp.sin(jnp.pi * jnp.array(counts) * x).prod()
 
 
+def _helmholtz(u: Field, x: Array) -> Array:
+    """Δu + u = f on [-1, 1]², where the solution is sin(πx) sin(4πy)."""
+    source = (1 - 17 * jnp.pi**2) * _waves(x, (2, 8))
+    return jnp.trace(jax.hessian(u)(x)) / 4 + u(x) - source
+
+
+def _burgers(u: Field, x: Array) -> Array:
+    """∂u/∂t + u ∂u/∂x = ν ∂²u/∂x² on [-1, 1], until t = 1."""
+    du = jax.grad(u)(x)
+    second = jax.grad(lambda y: jax.grad(u)(y)[1])(x)[1]
+    return du[0] + u(x) * du[1] / 2 - VISCOSITY * second / 4
+
+
+def _cole_hopf(x: Array) -> Array:
+    """Solves Burgers' equation from -sin(πx), with the trapezoidal rule for integrals."""
+    z = jnp.linspace(-12, 12, 201)
+    angles = jnp.pi * (2 * x[1] - 1 - jnp.sqrt(4 * VISCOSITY * x[0]) * z)
+    weights = jax.nn.softmax(-jnp.cos(angles) / (2 * jnp.pi * VISCOSITY) - z**2)
+    return -weights @ jnp.sin(angles)
+
+
+_ALL_SIDES, _START_AND_ENDS = ((0, 0), (0, 1), (1, 0), (1, 1)), ((0, 0), (1, 0), (1, 1))
 EQUATIONS = {
     "poisson": Equation(
         _waves,
         lambda u, x: jnp.trace(jax.hessian(u)(x)) + 2 * jnp.pi**2 * _waves(x),
-        ((0, 0), (0, 1), (1, 0), (1, 1)),
+        _ALL_SIDES,
     ),
     "heat": Equation(
         lambda x: jnp.exp(-(jnp.pi**2) * x[0] / 4) * jnp.sin(jnp.pi * x[1]),
         lambda u, x: jax.grad(u)(x)[0] - jax.hessian(u)(x)[1, 1] / 4,
-        ((0, 0), (1, 0), (1, 1)),
+        _START_AND_ENDS,
     ),
+    "burgers": Equation(_cole_hopf, _burgers, _START_AND_ENDS, shock=True),
+    "helmholtz": Equation(lambda x: _waves(x, (2, 8)), _helmholtz, _ALL_SIDES),
 }
 
 
@@ -64,6 +90,7 @@ def first_params(widths: Sequence[int], seed: int) -> Any:
 
 
 def network(params: Any, x: Array) -> Array:
+    x = 2 * x - 1
     for layer in params[:-1]:
         x = jnp.tanh(x @ layer["kernel"] + layer["bias"])
     return (x @ params[-1]["kernel"] + params[-1]["bias"])[0]
@@ -74,66 +101,77 @@ class Problem:
 
     def __init__(self, config: Any) -> None:
         self.equation, self.weight = EQUATIONS[config.equation], config.boundary_weight
-        rng = np.random.default_rng([config.seed, 1])
-        boundary = rng.random((config.boundary_points, 2))
-        for i, point in enumerate(boundary):
-            axis, value = self.equation.sides[i % len(self.equation.sides)]
-            point[axis] = value
-        inside = rng.random((config.interior_points, 2))
-        self.batch = jnp.array(inside), jnp.array(boundary)
-        self._test_points = jnp.array(rng.random((9000, 2)))
-        self.errors = jax.jit(self._errors)
+        self._counts = config.interior_points, config.boundary_points
+        self._key = jax.random.key(config.seed)
+        self._test_points = np.random.default_rng(0).random((9000, 2))
+        self._exact = jax.jit(jax.vmap(self.equation.solution))(self._test_points)
+        self.error = jax.jit(self._error)
+
+    def batch(self, number: Any) -> tuple[Array, Array, Array]:
+        """Draws points inside, and points on the boundary with the solution there."""
+        key, (n, m) = jax.random.fold_in(self._key, number), self._counts
+        inside, boundary = jnp.split(jax.random.uniform(key, (n + m, 2)), [n])
+        if self.equation.shock:
+            inside = inside.at[::2, 1].set(0.5 + 4 * (inside[::2, 1] - 0.5) ** 3)
+        axes, values = np.resize(self.equation.sides, (m, 2)).T
+        boundary = jnp.where(axes[:, None] == np.arange(2), values[:, None], boundary)
+        return inside, boundary, jax.vmap(self.equation.solution)(boundary)
 
     def residuals(self, params: Any, batch: Any) -> tuple[Array, Array]:
         def u(x: Array) -> Array:
             return network(params, x)
 
         inside = jax.vmap(lambda x: self.equation.residual(u, x))(batch[0])
-        return inside, jax.vmap(lambda x: u(x) - self.equation.solution(x))(batch[1])
+        return inside, jax.vmap(u)(batch[1]) - batch[2]
 
     def loss_fn(self, params: Any, batch: Any) -> Array:
         # K-FAC: the loss comes from kfac_lite.losses instead of optax.
         inside, boundary = map(losses.l2_loss, self.residuals(params, batch))
         return inside.mean() + self.weight * boundary.mean()
 
-    def _errors(self, params: Any) -> dict[str, Array]:
-        exact = jax.vmap(self.equation.solution)(self._test_points)
+    def _error(self, params: Any) -> Array:
+        """Returns the relative L2 error."""
         found = jax.vmap(network, (None, 0))(params, self._test_points)
-        rms = jnp.sqrt(jnp.mean((found - exact) ** 2))
-        return {"relative_error": rms / jnp.sqrt(jnp.mean(exact**2)), "rms_error": rms}
+        return jnp.linalg.norm(found - self._exact) / jnp.linalg.norm(self._exact)
 
-    def step(self, tx: Any, params: Any, state: Any) -> tuple[Any, Any, Array]:
+    def step(self, tx: Any, params: Any, state: Any, batch: Any) -> tuple[Any, ...]:
         """Returns the new parameters and state, and the loss before the step."""
-        loss, grads = jax.value_and_grad(self.loss_fn)(params, self.batch)
+        loss, grads = jax.value_and_grad(self.loss_fn)(params, batch)
         # K-FAC: it needs `batch=`. The other keywords are for L-BFGS's line search.
         search = {"value": loss, "grad": grads, "value_fn": self.loss_fn}
-        updates, state = tx.update(grads, state, params, batch=self.batch, **search)
+        updates, state = tx.update(grads, state, params, batch=batch, **search)
         return optax.apply_updates(params, updates), state, loss
 
 
-def make_optimizer(name: str, problem: Problem, config: Any, steps: int) -> Any:
-    if name == "kfac":
-        # K-FAC: on a fixed set of points it needs no rate, and chooses its own steps.
-        iterations = config.cg_iterations if config.cg_iterations > 1 else None
+def make_optimizer(run: runs.Run, problem: Problem) -> Any:
+    # K-FAC: these two need no rate, and choose their own steps.
+    if run.optimizer == "gauss_newton":
+        return kfac_lite.gauss_newton(problem.loss_fn, problem.batch(0))
+    if run.optimizer == "kfac":
         return kfac_lite.adaptive_kfac(
-            problem.loss_fn, problem.batch, cg_iterations=iterations
+            problem.loss_fn, problem.batch(0), cg_iterations=run.config.cg_iterations
         )
-    if name == "lbfgs":
+    if run.optimizer == "lbfgs":
         return optax.lbfgs(memory_size=50)
-    return baselines.adam(baselines.warmup_cosine(config.learning_rate.adam, steps))
+    rate = baselines.warmup_cosine(run.config.learning_rate.adam, run.length)
+    return baselines.adam(rate)
 
 
 def train(run: runs.Run) -> None:
     problem = Problem(run.config)
-    tx = make_optimizer(run.optimizer, problem, run.config, run.length)
+    tx = make_optimizer(run, problem)
+    # The others remember curvature from step to step, and so keep their first points.
+    fresh = run.optimizer in ("gauss_newton", "adam")
 
     def init() -> runs.State:
         params = first_params(run.config.widths, run.config.seed)
-        return runs.State(None, params, tx.init(params))
+        return runs.State(jnp.zeros((), int), params, tx.init(params))
 
     def train_step(state: runs.State) -> tuple[runs.State, runs.Trace]:
-        params, opt_state, loss = problem.step(tx, state.params, state.opt_state)
-        return runs.State(None, params, opt_state), runs.Trace({"loss": loss})
+        batch = problem.batch(state.batches)
+        params, opt_state, loss = problem.step(tx, state.params, state.opt_state, batch)
+        state = runs.State(state.batches + fresh, params, opt_state)
+        return state, runs.Trace({"loss": loss})
 
     state = run.start(init)
     step = run.compile(train_step, state)
@@ -141,7 +179,7 @@ def train(run: runs.Run) -> None:
         state, trace = step(state)
         run.add(trace)
         if run.is_due:
-            run.log(state, problem.errors(state.params))
+            run.log(state, {"relative_error": problem.error(state.params)})
 
 
 def get_config() -> Any:
@@ -158,7 +196,9 @@ def get_config() -> Any:
 
 
 def define_flags() -> None:
-    cli.define_flags(get_config(), 3000, ("kfac", "adam", "lbfgs"), many_devices=False)
+    optimizers = "gauss_newton", "kfac", "adam", "lbfgs"
+    cli.define_flags(get_config(), 300, optimizers, many_devices=False)
+    cli.FLAGS.set_default("optimizer", "gauss_newton")
 
 
 def main() -> dict[str, runs.Run]:

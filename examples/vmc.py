@@ -1,10 +1,10 @@
 """Finds the ground state of an atom or a molecule, by variational Monte Carlo.
 
-python -m examples.vmc --optimizer=kfac,adam
+python -m examples.vmc --optimizer=kfac,gauss_newton,adam
 python -m examples.vmc --config.system=LiH --config.batch_size=2048 --all_devices
 
-The gradient is the energy's, and the curvature is that of another function: the Fisher
-information of ψ². `kfac` takes the first in `update`, and the second as its `loss_fn`.
+The gradient is the energy's, and the curvature is that of another function. `kfac` takes
+the first in `update`, and the second as its `loss_fn`. `gauss_newton` is SPRING here.
 """
 
 import functools
@@ -43,16 +43,22 @@ class Problem:
         self.system, self.split = molecules.SYSTEMS[config.system], split
         sizes = config.width, config.layers, config.determinants
         self.model = molecules.Wavefunction(self.system, *sizes)
-        self.example = jnp.ones((config.batch_size, sum(self.system.spins), 3))
+        walkers = jnp.ones((config.batch_size, sum(self.system.spins), 3))
+        self.example = walkers, jnp.zeros(len(walkers))  # With their centred energies.
 
     def log_psi(self, params: Any, x: Array) -> Array:
         psi: Any = self.model.apply(params, x)
         return jnp.log(jnp.abs(psi))
 
-    def fisher(self, params: Any, walkers: Array) -> Array:
-        """A loss whose Gauss-Newton matrix is the covariance of log|ψ|'s gradient."""
-        log_psi = self.log_psi(params, walkers)
-        return losses.l2_loss(log_psi - log_psi.mean()).mean()
+    def fisher(self, params: Any, batch: Any) -> Array:
+        """Its Gauss-Newton matrix is FermiNet's: ∇log|ψ|'s uncentred second moment."""
+        return losses.l2_loss(self.log_psi(params, batch[0])).mean()
+
+    def covariance(self, params: Any, batch: Any) -> Array:
+        """Its Gauss-Newton matrix is centred, and its gradient is half the energy's."""
+        log_psi = self.log_psi(params, batch[0])
+        change = log_psi - jax.lax.stop_gradient(log_psi)
+        return losses.l2_loss(change - change.mean(), -batch[1]).mean()
 
     def advance(self, carry: Carry, moves: int) -> tuple[Carry, Array]:
         """Moves the walkers, and returns their local energies too."""
@@ -66,7 +72,9 @@ class Problem:
     def start(self, init: Callable[[Any], Any], seed: Any) -> Carry:
         """Returns new parameters, with `init`'s state and walkers that sample them."""
         params_key, walkers_key, key = jax.random.split(jax.random.key(seed), 3)
-        walkers = molecules.first_walkers(self.system, walkers_key, len(self.example))
+        walkers = molecules.first_walkers(
+            self.system, walkers_key, len(self.example[0])
+        )
         params = self.model.init(params_key, walkers)
         carry = Carry(params, init(params), walkers, key)
         return self.advance(carry, SETTLING_MOVES)[0]
@@ -85,12 +93,13 @@ class Problem:
     def update(
         self, tx: Any, params: Any, state: Any, walkers: Array, centred: Array
     ) -> Any:
-        # The energy's gradient is 2 E[(E_L - E) ∇log|ψ|].
-        grads = jax.grad(lambda p: 2 * jnp.mean(centred * self.log_psi(p, walkers)))(
-            params
-        )
-        # K-FAC: the walkers are the batch on which it measures `fisher`.
-        updates, state = tx.update(grads, state, params, batch=walkers)
+        def surrogate(params: Any) -> Array:
+            """Half the energy's gradient is E[(E_L - E) ∇log|ψ|]."""
+            return jnp.mean(centred * self.log_psi(params, walkers))
+
+        # K-FAC: it measures the curvature on this batch.
+        grads, batch = jax.grad(surrogate)(params), (walkers, centred)
+        updates, state = tx.update(grads, state, params, batch=batch)
         return optax.apply_updates(params, updates), state
 
     @jax.jit(static_argnames=("self", "rounds"))
@@ -114,6 +123,14 @@ def train(run: runs.Run) -> None:
     if run.optimizer == "kfac":
         # K-FAC: its `loss_fn` gives only the curvature.
         tx = kfac_lite.kfac(rate, problem.fisher, problem.example)
+    elif run.optimizer == "gauss_newton":
+        tx = kfac_lite.gauss_newton(
+            problem.covariance,
+            problem.example,
+            learning_rate=rate,
+            momentum=0.8,
+            norm_constraint=1e-3,
+        )
     else:
         tx = baselines.adam(rate)
     update = functools.partial(problem.update, tx)
@@ -143,12 +160,12 @@ def get_config() -> Any:
         determinants=4,
         batch_size=256,
         measurements=200,
-        learning_rate={"kfac": 1e-2, "adam": 5e-3},
+        learning_rate={"kfac": 1e-2, "gauss_newton": 0.1, "adam": 5e-3},
     )
 
 
 def define_flags() -> None:
-    cli.define_flags(get_config(), 1000, ("kfac", "adam"))
+    cli.define_flags(get_config(), 1000, ("kfac", "gauss_newton", "adam"))
 
 
 def main() -> dict[str, runs.Run]:

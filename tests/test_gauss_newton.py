@@ -127,6 +127,7 @@ def test_the_step_is_the_dense_solve_in_either_space(name, examples, monkeypatch
         "factored",
         property(lambda x: x.block.kernel is not None and not x.pull),
     )
+    monkeypatch.setattr(gram, "jacobian_of", lambda *_: None)
     monkeypatch.setattr(jacobian, "_MOST_PASSES_ALONE", 0)
     original = jacobian.Structure.of
     monkeypatch.setattr(
@@ -141,6 +142,33 @@ def test_the_step_is_the_dense_solve_in_either_space(name, examples, monkeypatch
     want = dense_step(lambda p: predict(p, x), squares, params, grads)
     assert_close(step_of(loss_fn, params, x, grads), want, 1e-9)
     assert "".join(sorted(params)[i] for i in seen[0].plain) == plain
+
+
+@pytest.mark.parametrize("examples", [3, 50])
+@pytest.mark.parametrize("name", ["derivatives", "a centred determinant", "batch norm"])
+def test_a_small_jacobian_gives_the_same_step(name, examples, monkeypatch):
+    predict, x = MODELS[name][0], normal(examples, 3)
+    params = parameters_of(predict, x)
+    monkeypatch.setattr(jacobian, "_MOST_PASSES_ALONE", 0)
+    monkeypatch.delattr(gram, "_sum_over")
+    got = step_of(lambda p, x: squares(predict(p, x)), params, x, params)
+    want = dense_step(lambda p: predict(p, x), squares, params, params)
+    assert_close(got, want, 1e-9)
+
+
+def test_repeats_of_a_forward_pass_share_their_places(monkeypatch):
+    """Burgers' equation runs the first layer seven times, on four different inputs."""
+    x, seen, original = normal(3, 3), {}, gram.jacobian_of
+
+    def spy(parts, shapes):
+        seen.update({part.block.dims: part.places for part in parts})
+        return original(parts, shapes)
+
+    monkeypatch.setattr(gram, "jacobian_of", spy)
+    params = parameters_of(network, x)
+    tx = kfac_lite.gauss_newton(lambda p, x: squares(burgers(p, x)), x)
+    jax.eval_shape(lambda p: tx.update(p, tx.init(p), p, batch=x), params)
+    assert seen[4, 4] == 4
 
 
 def test_two_likelihoods_a_prior_and_a_frozen_parameter():

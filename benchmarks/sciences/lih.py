@@ -19,10 +19,12 @@ from benchmarks.sciences.problem import Entrant, Problem, Program, Values, rate
 from examples import vmc
 
 
-def load(size: str) -> Problem:
+def load(size: str, width: int = 0) -> Problem:
+    """With a `width`, the two forms of SPRING are only timed."""
     config = vmc.get_config()
     if size == "full":
         config.system, config.batch_size = "LiH", 1024
+        config.width = width or config.width
     problem = vmc.Problem(config)
 
     def program(entrant: Entrant) -> Program:
@@ -46,17 +48,19 @@ def load(size: str) -> Problem:
         return Entrant(functools.partial(build, problem), steps, start, dict(knobs))
 
     momentum = {"momentum": Knob(0.8, (0.0, 0.5, 0.8, 0.9, 0.97, 0.99, 0.997))}
+    springs = {"learning_rate": 0.64, "momentum": 0.8, "damping": 1e-3, "norm": 1e-3}
     entrants = {
-        "kfac": entrant(_kfac, learning_rate=0.02, damping=0.1),
-        "kfac_jax": entrant(
-            _kfac_jax, learning_rate=0.1, damping=1e-3, norm_constraint=1e-3
-        ),
-        "spring": entrant(
-            _spring, momentum, learning_rate=0.64, momentum=0.8, damping=1e-3
-        ),
+        "gauss_newton": entrant(_gauss_newton, momentum, **springs),
+        "spring": entrant(_spring, momentum, **springs),
     }
+    if not width:
+        entrants["kfac"] = entrant(_kfac, learning_rate=0.04, damping=0.1)
+        entrants["kfac_jax"] = entrant(
+            _kfac_jax, learning_rate=0.1, damping=1e-3, norm=1e-3
+        )
+    targets = {} if width else {"chemical accuracy": vmc.CHEMICAL_ACCURACY}
     metric = "energy above the exact one, in hartree"
-    return Problem(metric, vmc.CHEMICAL_ACCURACY, entrants, program, score)
+    return Problem(metric, targets, entrants, program, score)
 
 
 def _precise(function: Any) -> Any:
@@ -67,6 +71,18 @@ def _precise(function: Any) -> Any:
 def _kfac(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
     tx = kfac_lite.kfac(
         rate(values), problem.fisher, problem.example, damping=values["damping"]
+    )
+    return tx.init, functools.partial(problem.update, tx)
+
+
+def _gauss_newton(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
+    tx = kfac_lite.gauss_newton(
+        problem.covariance,
+        problem.example,
+        learning_rate=rate(values),
+        damping=values["damping"],
+        momentum=values["momentum"],
+        norm_constraint=values["norm"],
     )
     return tx.init, functools.partial(problem.update, tx)
 
@@ -86,7 +102,7 @@ def _kfac_jax(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
         learning_rate_schedule=rate(values),
         momentum_schedule=lambda step: 0.0,
         damping_schedule=lambda step: values["damping"],
-        norm_constraint=values["norm_constraint"],
+        norm_constraint=values["norm"],
         curvature_ema=0.95,
         inverse_update_period=1,
         num_burnin_steps=0,
@@ -95,8 +111,7 @@ def _kfac_jax(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
     key = jax.random.key(0)  # The exact Fisher draws nothing.
 
     def init(params: Any) -> Any:
-        example = problem.example, jnp.zeros(len(problem.example))
-        return optimizer.init(params, key, example)
+        return optimizer.init(params, key, problem.example)
 
     def update(params: Any, state: Any, *batch: Array) -> tuple[Any, Any]:
         init(params)  # It finds the layers here. The unused state is compiled away.
@@ -116,10 +131,8 @@ def _spring(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
         direction = spring.direction(
             scores, centred, state[0], values["damping"], values["momentum"]
         )
-        # Its norm constraint keeps a step's squared length within 1e-3.
-        length = jnp.minimum(
-            rate(values)(state[1]), 1e-3**0.5 / jnp.linalg.norm(direction)
-        )
+        longest = values["norm"] ** 0.5 / jnp.linalg.norm(direction)
+        length = jnp.minimum(rate(values)(state[1]), longest)
         return unravel(flat + length * direction), (direction, state[1] + 1)
 
     return init, update

@@ -22,7 +22,7 @@ class Entrant(NamedTuple):
     Attributes:
         build: Maps `start`'s values and the number of "steps", as tracers, to
             ``init(params)`` and a step in the form that the problem asks for.
-        steps: The schedule on which it is tuned.
+        steps: The schedule on which it is tuned, or with nothing to tune, its limit.
         start: The first values to try. One that is no knob is searched by factors.
     """
 
@@ -45,10 +45,12 @@ class Problem:
 
     Attributes:
         metric: What `score` makes of the last carry. Lower is better.
+        targets: Scores by their labels, the easiest first. With none, a step is only
+            timed.
     """
 
     metric: str
-    target: float
+    targets: Mapping[str, float]
     entrants: Mapping[str, Entrant]
     program: Callable[[Entrant], Program]
     score: Callable[[Any], float]

@@ -1,6 +1,6 @@
 """The Gram matrix of the layers' part of a Jacobian, a tile of residuals at a time.
 
-Between two residuals, a layer adds ``Σ (a · a')(g · g')`` over all pairs of their places.
+Between two residuals, a layer adds ``Σ (a · a')(g · g')`` over all pairs of places.
 Where there are many places, it is cheaper to multiply the two gradients out first.
 """
 
@@ -23,8 +23,10 @@ from kfac_lite._curvature import jacobian, mapped
 from kfac_lite._curvature.jacobian import Places
 from kfac_lite.linalg._common import matmul
 
-# A tile has about this many rows of a and g, and at most this many numbers of gradients.
-_TILE_ROWS, _TILE_ENTRIES = 2048, 2**24
+# A tile has about this many rows of a and g, and at most this many of J's entries.
+_TILE_ROWS, _TILE_ENTRIES = 2048, 2**25
+# So few outer products are added entry by entry, which fuses with what reads them.
+_FEW_PLACES = 8
 
 
 @jax.tree_util.register_dataclass
@@ -82,7 +84,8 @@ class Part:
             return {self.block.leaf: (total * self.moves[self.block.leaf]).conj()}
 
         def leaves(a: Array, g: Array) -> dict[int, Array]:
-            x, found = matmul(a.mT, g).conj(), {}
+            x = _outer(a, g).conj()
+            found: dict[int, Array] = {}
             self.block.put(
                 mapped.transpose(self.pull, x) if self.pull else x, found, shapes
             )
@@ -110,6 +113,16 @@ class Part:
         )
 
 
+def jacobian_of(parts: Sequence[Part], shapes: Mapping[int, Any]) -> Array | None:
+    """Returns J itself if it is one device's only tile, and else None."""
+    count = _count(parts)
+    if _devices(parts, ()) > 1 or any(x.factored for x in parts):
+        return None
+    if _tile_size(count, 1, count, parts) < count:
+        return None
+    return _gradients(parts, lambda x: x, shapes)
+
+
 def of_residuals(
     parts: Sequence[Part], shapes: Mapping[int, Any], axes: Any, dtype: Any
 ) -> Array:
@@ -128,11 +141,7 @@ def of_residuals(
             x, y = (_gradients(whole, each, shapes) for each in (left, right))
             tile += matmul(x, (x if tiles == 1 else y).T)
         for part in (x for x in parts if x.factored):
-            a, g = (
-                jnp.einsum("ksqi,lsri->sqkrl", x, y.conj(), precision="highest")
-                for x, y in zip(part.rows(left), part.rows(right))
-            )
-            tile += (a * g).real.sum((0, 1, 3))
+            tile += _pairs(part.rows(left), part.rows(right))
         total = jax.lax.dynamic_update_slice(total, tile, pair * size)
         return jax.lax.dynamic_update_slice(total, tile.T, pair[::-1] * size)
 
@@ -163,6 +172,26 @@ def of_parameters(
     return _sum_over(
         add, given, np.arange(-(-count // size), dtype=np.int32), zeros, axes
     )
+
+
+def _outer(a: Array, g: Array) -> Array:
+    """Returns ``aᵀ g``, for rows that are ``(stack, places, n)``."""
+    if a.shape[1] > _FEW_PLACES:
+        return matmul(a.mT, g)
+    each = (a[:, i, :, None] * g[:, i, None] for i in range(a.shape[1]))
+    return functools.reduce(jnp.add, each)
+
+
+def _pairs(left: Sequence[Array], right: Sequence[Array]) -> Array:
+    """Returns ``Σ (a · a')(g · g')`` between the residuals of two tiles."""
+
+    def products(x: Array, y: Array) -> Array:
+        # With the places outermost, the sum over them reads whole matrices.
+        x, y = (jax.lax.collapse(jnp.moveaxis(z, 0, 2), 1, 3) for z in (x, y))
+        return matmul(x, y.conj().mT)
+
+    (a, g), (size, _, places, _) = map(products, left, right), left[0].shape
+    return (a * g).real.reshape(-1, places, size, places, size).sum((0, 1, 3))
 
 
 def _count(parts: Sequence[Part]) -> int:

@@ -1,7 +1,7 @@
 """The rows of a batch's Jacobian, held as each layer's inputs and cotangents.
 
-A *residual* is one entry of the predictions, scaled by a root of the loss's Hessian. Its
-gradient in a layer is ``Σ a gᵀ``, over the few places at which its example uses the
+A *residual* is one entry of the predictions, scaled by a root of the loss's Hessian.
+Its gradient in a layer is ``Σ a gᵀ``, over the few places at which its example uses the
 layer. One backward pass gives g for one residual of every example at once.
 """
 
@@ -20,7 +20,7 @@ from jax import Array
 from kfac_lite import _sharding
 from kfac_lite._blocks.base import Block
 from kfac_lite._curvature import likelihood
-from kfac_lite._tracing import independence, interpreter, owners
+from kfac_lite._tracing import independence, interpreter, owners, repeats
 from kfac_lite._tracing.independence import Independence, Sources
 from kfac_lite._tracing.interpreter import Watch
 from kfac_lite._tracing.jaxprs import Site, shape_of
@@ -38,8 +38,8 @@ class Places(NamedTuple):
 
     Attributes:
         arrays: Each is ``(residuals, places, ...)``, with zeros to fill it up.
-        rows: Maps one place's arrays to a and g, as ``(stack, rows, n)``. None means that
-            the only array is the parameter's gradient itself.
+        rows: Maps one place's arrays to a and g, as ``(stack, rows, n)``. None means
+            that the only array is the parameter's gradient itself.
     """
 
     arrays: tuple[Array, ...]
@@ -109,6 +109,10 @@ class Structure:
             for each in self.found
             for k, x in each.sums.items()
         }
+
+    @functools.cached_property
+    def first_sites(self) -> dict[Site, Site]:
+        return repeats.first_sites(self.model.jaxpr)
 
     def places(
         self, inputs: Sequence[Array], roots: Sequence[Array], axes: Sequence[Hashable]
@@ -220,19 +224,26 @@ class _Passes:
         operands, g = (
             dict(zip(probes, _sharding.replicated(x))) for x in (operands, cotangents)
         )
+        # Repeats of one product share their inputs, so their cotangents can be added.
+        alike = collections.defaultdict(list)
         for use in uses:
             own = _row_owners(use, found)
             assert own is not None
+            site = self._structure.first_sites.get(use.site, use.site)
+            bias = use.bias and use.bias.scale
+            key = site, self._uses[use], use.operand, use.piece, bias, own.tobytes()
+            alike[key].append((use, own))
+        for (use, own), *others in alike.values():
+            at = Watch(use.site)
+            total = sum((g[Watch(x.site)] for x, _ in others), g[at])
             residuals = np.where(own < 0, -1, self._residuals[own].T)
-            yield self._cut(
-                use, operands[Watch(use.site)], g[Watch(use.site)], residuals
-            )
+            yield self._cut(use, operands[at], total, residuals)
         yield from self._common_pieces(g)
 
     def _common_pieces(
         self, g: Mapping[Watch, Array]
     ) -> Iterator[tuple[Block, _Piece]]:
-        """Takes each residual's cotangent on through what all examples have in common."""
+        """Takes each residual's cotangent on through what all examples share."""
         found, layers = self._found, self._structure.layers
         sources = [self._structure.common[at] for at in found.entries]
         uses = [x for x in self._uses if any(x.site in each.sites for each in sources)]
@@ -314,14 +325,14 @@ class _Passes:
         for _ in turns:
             cut = jax.vmap(cut)
         stack = [i for i, site in enumerate(turns, 1) if site in use.scans]
-        repeats = [i for i in range(1, len(turns) + 1) if i not in stack]
+        again = [i for i in range(1, len(turns) + 1) if i not in stack]
 
         def arranged(x: Array) -> Array:
-            """Maps ``(passes, *turns, groups, rows, ...)`` to ``(places, stack, ...)``."""
-            order = [0, *repeats, len(turns) + 2, *stack, len(turns) + 1]
+            """Maps the axes ``(passes, *turns, groups, rows)`` to (places, stack)."""
+            order = [0, *again, len(turns) + 2, *stack, len(turns) + 1]
             x = x.transpose(*order, *range(len(order), x.ndim))
             return jax.lax.collapse(
-                jax.lax.collapse(x, len(repeats) + 2, len(order)), 0, len(repeats) + 2
+                jax.lax.collapse(x, len(again) + 2, len(order)), 0, len(again) + 2
             )
 
         arrays = tuple(map(arranged, jax.vmap(cut, (None, 0))(other, g)))
@@ -420,7 +431,7 @@ def _mixed_leaves(found: Independence, blocks: Mapping[Block, Layer]) -> set[int
 
 
 def _row_owners(use: Use, found: Independence) -> np.ndarray | None:
-    """Returns the example of each of a use's rows, or of each image of a convolution."""
+    """Returns the example of each of a use's rows, or of a convolution's images."""
     own, rows = found.results[use.site], use.outputs
     if own is None or use.ragged:
         return None

@@ -23,8 +23,8 @@ from kfac_lite._tracing.loss import Call
 from kfac_lite._tracing.parameters import PyTree
 from kfac_lite.linalg._common import usual_promotion
 
-# Maps the plan, the call, the numbers, the state, the gradient, the last step and whether
-# the gradient is finite, to the step, the step to remember and the new state.
+# Maps the plan, the call, the numbers, the state, the gradient, the last step and
+# whether the gradient is finite, to the step, the step to remember and the new state.
 Step = Callable[
     [Plan, Call, Any, ExactState, Leaves, Leaves, Array],
     tuple[Leaves, Leaves, ExactState],

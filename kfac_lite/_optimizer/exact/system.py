@@ -44,10 +44,10 @@ def check_size(plan: Plan, call: Call, devices: int) -> None:
     if min(residuals, parameters) > largest:
         examples = devices * call.batch.examples * largest // residuals
         raise ValueError(
-            f"This batch is too large for `gauss_newton`: it has {residuals:,} residuals, "
-            f"and the model {parameters:,} parameters. One of the two must be at most "
-            f"{largest:,} to fit in memory. Use a batch of about {examples:,} examples, "
-            "or `adaptive_kfac`."
+            f"This batch is too large for `gauss_newton`: it has {residuals:,} "
+            f"residuals, and the model {parameters:,} parameters. One of the two must "
+            f"be at most {largest:,} to fit in memory. Use a batch of about "
+            f"{examples:,} examples, or `adaptive_kfac`."
         )
 
 
@@ -64,12 +64,8 @@ class System:
         self, plan: Plan, call: Call, model: Quadratic, moves: Mapping[int, Array]
     ) -> None:
         assert plan.model is not None
-        self._plan, self._model, self._moves, self._axes = (
-            plan,
-            model,
-            moves,
-            plan.options.axes,
-        )
+        self._plan, self._model, self._moves = plan, model, moves
+        self._axes = plan.options.axes
         blocks = _blocks.build(plan.model.layers, call.params, None)
         self._structure = structure = Structure.of(plan.model, blocks, call)
         self._devices = parallel.sum(1, self._axes)
@@ -92,16 +88,21 @@ class System:
         }
         self._residuals = self._devices * structure.residuals
         self._of_residuals = self._residuals <= self._size(self._like)
-        self.matrix = self._gram() if self._of_residuals else self._gauss_newton()
+        self._jacobian: Array | None = None
+        self._jacobian = j = self._small_jacobian()
+        if j is not None:
+            self.matrix = matmul(j, j.T) if self._of_residuals else matmul(j.T, j)
+        else:
+            self.matrix = self._gram() if self._of_residuals else self._gauss_newton()
 
     def solve(self, gradient: Leaves, more: Leaves, damping: Array) -> Leaves:
-        """Returns ``(JᵀJ + λ)⁻¹ (gradient + more)``, or NaN if the factorisation fails."""
+        """Returns ``(JᵀJ + λ)⁻¹ (gradient + more)``, or NaN if factorising fails."""
         g, rest = (self._flat(x) for x in (gradient, more))
         if not self._of_residuals:
             found = linalg.solve(self.matrix, g + rest, damping)
         else:
             # Woodbury's identity cancels badly at a small damping. So as much of the
-            # gradient as can be is written as Jᵀ r, and only the rest passes through it.
+            # gradient as can be is written as Jᵀ r, and only the rest goes through it.
             r = self._joined(self._model.residuals)
             pulled = self._pull(r)
             unit = nonzero(jnp.abs(pulled).max())
@@ -113,6 +114,17 @@ class System:
             found = self._pull(weights) + rest
         leaves = self._leaves(found, self._like)
         return {i: _sharding.reshard_like(leaves[i], x) for i, x in gradient.items()}
+
+    def _small_jacobian(self) -> Array | None:
+        """Returns J if it is small, to spare `solve` its passes through the model."""
+        if self._axes or len(self._with_rows) < len(self._like):
+            return None
+        if (rows := gram.jacobian_of(self._parts, self._shapes)) is None:
+            return None
+        rows = rows.astype(self._plan.dtype)
+        if (q := self._shared()).size:
+            rows += matmul(q, self._map(self._pull, q.T) - matmul(q.T, rows))
+        return rows
 
     def _gram(self) -> Array:
         total = jnp.zeros((self._residuals,) * 2, self._plan.dtype)
@@ -161,7 +173,7 @@ class System:
         return total
 
     def _shared(self) -> Array:
-        """Returns orthonormal columns that span what the shared sums do to the residuals."""
+        """Returns an orthonormal basis of what the shared sums do to the residuals."""
         structure, model = self._structure, self._model
         if not (count := sum(map(jacobian.real_size, structure.sums.values()))):
             return jnp.zeros((self._residuals, 0), self._plan.dtype)
@@ -169,14 +181,20 @@ class System:
         columns = self._columns(
             lambda x: self._joined(push(self._own(x))), count * self._devices
         )
+        if len(columns) == 1:
+            return columns.T / nonzero(jnp.linalg.norm(columns))
         return jnp.linalg.qr(columns.T)[0]
 
     def _push(self, x: Array, leaves: Collection[int] | None = None) -> Array:
         """Returns ``J x``, for a vector over these leaves or over all."""
+        if self._jacobian is not None:
+            return matmul(self._jacobian, x)
         given = self._leaves(x, self._like if leaves is None else leaves)
         return self._joined(self._model.push(given))
 
     def _pull(self, r: Array, leaves: Collection[int] | None = None) -> Array:
+        if self._jacobian is not None:
+            return matmul(r, self._jacobian)
         like = self._model.residuals
         parts = map(
             _sharding.reshard_like, jacobian.unflatten(self._own(r), like), like

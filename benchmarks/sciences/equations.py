@@ -1,0 +1,135 @@
+"""The equations of `examples.pinn`, with one network and one number of points."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+import kfac_lite
+from benchmarks import _optimizers
+from benchmarks._optimizers import Knob
+from benchmarks.peers import _matrices, gauss_newton, soap
+from benchmarks.sciences.problem import Entrant, Problem, Program, Values, rate
+from examples import pinn
+
+# Everyone races to the first error, and those without a schedule go on to the second.
+TARGETS = {"poisson": (1e-4, 1e-7), "burgers": (1e-4, 2e-6), "helmholtz": (1e-4, 1e-5)}
+_WIDTHS, _POINTS = (40,) * 5, 2048
+
+
+def load(name: str, size: str, widths: tuple[int, ...] = ()) -> Problem:
+    """With `widths`, the exact steps are only timed. "regression" fits Poisson's u."""
+    config = pinn.get_config()
+    config.equation = name.replace("regression", "poisson")
+    if size == "full":
+        points = 4096 if widths else _POINTS
+        config.widths = widths or _WIDTHS
+        config.interior_points, config.boundary_points = 7 * points // 8, points // 8
+    problem = pinn.Problem(config)
+    if name == "regression":
+        exact = problem.equation.solution
+        problem.equation = problem.equation._replace(
+            residual=lambda u, x: u(x) - exact(x)
+        )
+    loss = problem.loss_fn, jax.jit(problem.batch)(0)
+
+    def entrant(make: Any, steps: int, fresh: bool = True, **start: float) -> Entrant:
+        def build(values: Values) -> tuple[Any, Any]:
+            tx = make(values)
+            return tx.init, lambda params, state, number: problem.step(
+                tx, params, state, problem.batch(number * fresh)
+            )[:2]
+
+        return Entrant(build, steps, start, _KNOBS)
+
+    def program(entrant: Entrant) -> Program:
+        init = jax.jit(lambda params, values: entrant.build(values)[0](params))
+
+        def start(seed: int, values: Values) -> Any:
+            params = pinn.first_params(config.widths, seed)
+            # L-BFGS starts with weakly typed numbers, which would compile a step twice.
+            state = jax.tree.map(lambda x: x.astype(x.dtype), init(params, values))
+            return params, state, jnp.array(seed * 10**7, int), values
+
+        def step(carry: Any) -> Any:
+            *_, number, values = carry
+            return *entrant.build(values)[1](*carry[:3]), number + 1, values
+
+        return Program(start, step)
+
+    entrants = {
+        "gauss_newton": entrant(lambda _: kfac_lite.gauss_newton(*loss), 10_000),
+        "jacobian": Entrant(functools.partial(_by_hand, problem, 4), 10_000, {}),
+    }
+    if widths:
+        plain = Entrant(functools.partial(_by_hand, problem, 1), 0, {})
+        entrants["plain_jacobian"] = plain
+        if max(widths) > 512:  # The Jacobian would not fit.
+            entrants = {"gauss_newton": entrants["gauss_newton"]}
+    else:
+        entrants |= {
+            "adaptive_kfac": entrant(
+                lambda _: kfac_lite.adaptive_kfac(*loss, cg_iterations=16),
+                10_000,
+                fresh=False,
+            ),
+            "kfac": entrant(
+                lambda x: kfac_lite.kfac(rate(x), *loss), 1000, learning_rate=0.01
+            ),
+            "soap": entrant(_soap, 1000, learning_rate=0.012, momentum=0.97, period=2),
+            "lbfgs": entrant(lambda _: optax.lbfgs(memory_size=50), 30_000, False),
+        }
+    return Problem(
+        "decimal logarithm of the relative L2 error",
+        {} if widths else {f"{x:.0e}": math.log10(x) for x in TARGETS[name]},
+        entrants,
+        program,
+        lambda carry: math.log10(problem.error(carry[0])),
+    )
+
+
+_KNOBS = {
+    "momentum": Knob(0.97, (0.85, 0.93, 0.97, 0.99, 0.997)),
+    "period": Knob(2, (2, 10, 40)),
+}
+
+
+def _soap(values: Values) -> optax.GradientTransformation:
+    def as_matrices(tree: Any) -> Any:
+        return jax.tree.map(lambda x: x[None], tree)
+
+    tx = soap.scale_by_soap(as_matrices, values["momentum"], values["period"], False)
+    return optax.chain(
+        _matrices.beside_adam(tx, _optimizers.matrices_only, 1),
+        optax.scale_by_learning_rate(rate(values)),
+    )
+
+
+def _by_hand(problem: pinn.Problem, groups: int, values: Values) -> tuple[Any, Any]:
+    def step(params: Any, damping: Array, number: Array) -> tuple[Any, Array]:
+        (flat, unravel), batch = ravel_pytree(params), problem.batch(number)
+        scales = len(batch[0]) ** -0.5, (problem.weight / len(batch[1])) ** 0.5
+
+        def residuals(x: Array) -> Array:
+            parts = problem.residuals(unravel(x), batch)
+            return jnp.concatenate([scale * r for scale, r in zip(scales, parts)])
+
+        def rows(term: int, points: Array) -> Array:
+            def at(x: Array, point: Array) -> Array:
+                alone = point[None], point[None], 0
+                return scales[term] * problem.residuals(unravel(x), alone)[term][0]
+
+            return jax.vmap(jax.grad(at), (None, 0))(flat, points)
+
+        inside = [rows(0, x) for x in jnp.array_split(batch[0], groups)]
+        flat, damping = gauss_newton.step(
+            residuals, [*inside, rows(1, batch[1])], flat, damping
+        )
+        return unravel(flat), damping
+
+    return lambda params: jnp.ones(()), step
