@@ -62,23 +62,28 @@ def move(tree: Any, shardings: Any) -> Any:
     return how(tree, shardings)
 
 
-def is_sharded(tree: Any) -> bool | None:
-    """Returns whether any array is cut up over devices, or None if that cannot be seen.
+def cut_over(tree: Any) -> frozenset[Hashable] | None:
+    """Returns the mesh axes over which any array is cut up, or None if that is hidden.
 
     On an automatic mesh, a tracer's type does not say how it is sharded.
     """
+    shardings = set()
     for x in jax.tree.leaves(tree):
         if isinstance(x, jax.core.Tracer):
             sharding = jax.typeof(x).sharding
             if sharding.mesh.auto_axes or sharding.mesh.empty:
                 return None
-            if any(sharding.spec):
-                return True
         elif not isinstance(sharding := getattr(x, "sharding", None), NamedSharding):
-            return False if isinstance(x, jax.Array) else None
-        elif not sharding.is_fully_replicated:
-            return True
-    return False
+            if not isinstance(x, jax.Array):
+                return None
+            continue
+        shardings.add(sharding)
+    return frozenset(
+        axis
+        for x in shardings
+        for axis in jax.tree.leaves(tuple(x.spec))
+        if x.mesh.shape[axis] > 1
+    )
 
 
 def placement(tree: Any) -> tuple[Any, bool]:
@@ -88,7 +93,7 @@ def placement(tree: Any) -> tuple[Any, bool]:
         sharding = getattr(jax.typeof(x) if traced else x, "sharding", None)
         mesh = sharding.mesh if isinstance(sharding, NamedSharding) else None
         if mesh is not None and (mesh.are_all_axes_auto or mesh.are_all_axes_explicit):
-            return mesh, is_sharded(tree) is not False
+            return mesh, cut_over(tree) != frozenset()
     return None, False
 
 

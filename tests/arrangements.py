@@ -126,6 +126,25 @@ def with_pmap(level):
     return parallel.first(run(step, *start, lambda b: jax.tree.map(local_rows, b)))
 
 
+def on_an_example(seed, mapped):
+    """Returns the factors that a step with no `batch=` finds on each local device."""
+    options = {"estimator": "per_class", "axis_name": "data" if mapped else None}
+    example, params = toys.make_batch(seed=seed), toys.make_params()
+    tx = kfac_lite.scale_by_kfac(toys.loss_at(3), example, **options)
+
+    def factors(params):
+        return tx.update(params, tx.init(params), params)[1].estimates.factors
+
+    if mapped:
+        found = jax.pmap(factors, "data")(parallel.replicate(params))
+    else:
+        replicated = NamedSharding(make_mesh(), P())
+        params = put(params, replicated.mesh, P())
+        found = jax.jit(factors, out_shardings=replicated)(params)
+    shards = zip(*(x.addressable_shards for x in jax.tree.leaves(found)))
+    return np.stack([toys.flat([x.data for x in own]) for own in shards])
+
+
 def with_jit(level, kind, specs):
     mesh = make_mesh(kind, model=2 if specs is TENSOR else 1)
     make_loss = explicit_loss if kind == AxisType.Explicit else toys.loss_at

@@ -30,6 +30,10 @@ def main():
         runs[f"{level} jit"] = run
     for name, (params, _) in runs.items():
         results[name] = toys.flat(multihost_utils.process_allgather(params, tiled=True))
+    for way in ("jit", "pmap"):
+        results[f"example {way}"] = arrangements.on_an_example(
+            int(index), way == "pmap"
+        )
     np.savez(Path(folder) / f"{index}.npz", **results)
 
 

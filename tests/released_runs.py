@@ -3,7 +3,7 @@
 Run as a script under a release, this writes that release's checkpoints, and the
 parameters that the same release reached from them. It needs a `flax.nnx` that imports.
 
-    PYTHONPATH=. python tests/released_runs.py tests/state_format_2
+    PYTHONPATH=. python tests/released_runs.py tests/state_format_3
 """
 
 import functools
@@ -124,6 +124,14 @@ IMPROVING = {
     "auto ekfac": lambda: kfac(3, **EKFAC),
     "adaptive": lambda: kfac_lite.adaptive_kfac(**arguments(3)),
 }
+
+
+def read_orbax(path):
+    """This is the manual's recipe, which does not ask for the writer's devices."""
+    with ocp.StandardCheckpointer() as checkpointer:
+        layout = checkpointer.metadata(path).item_metadata.tree
+        blank = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), layout)
+        return checkpointer.restore(path, blank)
 
 
 def start(tx):

@@ -48,6 +48,17 @@ def test_jit_on_a_mesh(level, kind, layout):
             assert x.sharding.is_equivalent_to(x.sharding.update(spec=spec), x.ndim)
 
 
+def test_a_step_does_not_cut_the_parameters_over_the_datas_axis():
+    """This head's columns divide among all the devices, as a real model's do."""
+    mesh, tx = arrangements.make_mesh(model=2), arrangements.optimizer(3)
+    params = arrangements.put(toys.make_params(classes=8), mesh, arrangements.TENSOR)
+    batch = arrangements.put(toys.make_batch(), mesh, P("data"))
+    step = jax.jit(toys.make_step(tx)).lower(params, tx.init(params), batch).compile()
+    after, state = step.output_shardings
+    for shardings in (after, state[0].first_moment.value):
+        assert jax.tree.map(lambda x: x.spec, shardings) == arrangements.TENSOR
+
+
 def data_parallel(level, mapped, devices=None, **options):
     """Returns a step, and arguments for it."""
     mesh = arrangements.make_mesh(devices=devices)
@@ -76,11 +87,15 @@ def unconditional(text, name="ENTRY"):
 
 @toys.levels
 @pytest.mark.parametrize("mapped", [False, True])
-def test_only_a_refresh_adds_collectives(level, mapped):
+def test_only_a_refresh_or_a_shared_stack_adds_collectives(level, mapped):
     step, arguments = data_parallel(level, mapped)
     text = step.lower(*arguments).compile().as_text()
     gradient = toys.flat(arguments[0]).size
-    assert collective_floats(unconditional(text)) == gradient < collective_floats(text)
+    # The swap cannot tell the head from the hidden layer, so they share a padded stack.
+    every_step = gradient + (2 * 8 * 8 if level == 1 else 0)
+    assert (
+        collective_floats(unconditional(text)) == every_step < collective_floats(text)
+    )
 
 
 @pytest.mark.parametrize("mapped", [False, True])
@@ -106,12 +121,10 @@ def test_each_device_factorises_its_share(devices, rule, mapped):
         specs = {"in_specs": (P(), P(), P("data")), "out_specs": P()}
         update = jax.shard_map(update, mesh=mesh, **specs)
     text = jax.jit(update).lower(params, tx.init(params), x).compile().as_text()
-    # A CPU loops over its matrices. Under the default rule the last layer's two are a
-    # call of their own, in which each device has one and needs no loop.
-    calls, looped = (2, 14) if rule == "auto" else (1, 16)
-    assert len(re.findall(r"custom-call.*potrf", text)) == calls
+    # A CPU loops over its matrices.
+    assert len(re.findall(r"custom-call.*potrf", text)) == 1
     loops = re.findall(r"= \(.*f32\[(\d+),5,5\].*\) while\(", text)
-    assert loops == [str(looped // devices)]
+    assert loops == [str(16 // devices)]
 
 
 def test_devices_draw_different_labels():
@@ -173,9 +186,19 @@ def test_two_processes(tmp_path):
     for i in range(2):
         results = np.load(tmp_path / f"{i}.npz")
         assert results["host_mean"] == 0.5
-        names = [name for name in results if name != "host_mean"]
+        names = [
+            name for name in results if name.split()[0] in ("1", "2", "3", "adaptive")
+        ]
         assert len(names) == 6
         for name in names:
             level = name.split()[0]
             want = reference(int(level) if level.isdigit() else level)
             toys.assert_close(results[name], want)
+
+    # Each host has an example batch of its own. One program measures the first host's,
+    # and mapped devices average theirs.
+    first, second = (arrangements.on_an_example(i, mapped=False)[0] for i in range(2))
+    for i in range(2):
+        results = np.load(tmp_path / f"{i}.npz")
+        toys.assert_close(results["example jit"], [first] * 2)
+        toys.assert_close(results["example pmap"], [(first + second) / 2] * 2)

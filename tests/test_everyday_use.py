@@ -15,6 +15,7 @@ from toys import assert_close, assert_same, flat, levels, normal
 import kfac_lite
 from kfac_lite import losses
 from kfac_lite._optimizer.refresh import schedule
+from kfac_lite._tracing import subsample
 
 PARAMS, X = {"w": normal(5, 3), "b": normal(3)}, normal(16, 5) + 1
 RULES = {
@@ -71,6 +72,21 @@ def test_a_subsample_holds_both_of_two_interleaved_groups(devices):
     mapped = jax.pmap(lambda x: trace(x, "data"), "data")(x.reshape(devices, -1, 2))
     assert float(mapped[0]) == pytest.approx(float(trace(x)), rel=1e-5)
     assert 0 < abs(mapped[0] - 2.5) < 0.1
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_thinning_leaves_a_head_after_pooling_all_its_rows(pooled):
+    params = {"first": normal(2, 2), "second": normal(2, 2), "head": normal(2, 2)}
+    x = normal(256, 400, 2)
+
+    def loss_fn(p, x):
+        x = jnp.tanh(x @ p["first"]) @ p["second"]
+        return losses.l2_loss((x.mean(1) if pooled else x) @ p["head"]).mean()
+
+    tx = kfac_lite.scale_by_kfac(loss_fn, x)
+    state = jax.jit(tx.update)(params, tx.init(params), params, batch=x)[1]
+    first, head, _ = state.estimates.rows
+    assert head == 256 if pooled else subsample.ENOUGH_ROWS <= head == first < 256 * 100
 
 
 @pytest.mark.parametrize("name", RULES)
@@ -209,6 +225,21 @@ def test_a_healthy_step_passes_jaxs_own_checks(name, check):
             stack.enter_context(context)
         tx = kfac_lite.kfac(1e-2) if name == "swap" else make(name, loss_fn, x)
         updates, _ = jax.jit(tx.update)(grads, tx.init(params), params, batch=x)
+    assert flat(updates) @ flat(grads) < 0
+
+
+@pytest.mark.parametrize("made_under_jit", [False, True])
+def test_a_step_on_the_example_batch_leaks_no_tracer(made_under_jit):
+    tx = make("auto", batch=jnp.asarray(X))
+
+    def step(grads, x):
+        own = make("auto", batch=x) if made_under_jit else tx
+        return own.update(grads, own.init(PARAMS), PARAMS)[0]
+
+    grads = jax.grad(loss)(PARAMS, X)
+    with jax.checking_leaks():
+        updates = jax.jit(step)(grads, X)
+        jax.eval_shape(step, grads, X[:8])
     assert flat(updates) @ flat(grads) < 0
 
 

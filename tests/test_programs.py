@@ -1,8 +1,9 @@
-"""The shape of the compiled step, where a wrong one is only slow."""
+"""What only the program shows: its speed, and an accelerator's precision."""
 
 import re
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import pytest
 from jax import lax
@@ -41,3 +42,107 @@ def test_a_factor_passes_through_a_step_without_being_transposed(inverse):
     text = jax.jit(tx.update).lower(w, tx.init(w), w, batch=x).compile().as_text()
     branches = "".join(re.findall(r"= (.*) conditional\(", text))
     assert set(re.findall(r"\[1,201,201\]{(.*?)}", branches)) == {"2,1,0"}
+
+
+def products(function, *arguments):
+    """Returns the precision and the types of each product, on any platform."""
+
+    def walk(jaxpr):
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name in ("dot_general", "conv_general_dilated"):
+                precision = eqn.params["precision"]
+                types = {x.aval.dtype.name for x in eqn.invars}
+                yield precision and precision[0].name, *types
+            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+                yield from walk(inner)
+
+    return set(walk(jax.make_jaxpr(function)(*arguments).jaxpr))
+
+
+EVERY_KIND = {
+    "table": normal(4, 5),
+    "conv": normal(2, 2, 3),
+    "w": normal(5, 3),
+    "b": normal(3),
+    "fallback": normal(3, 2),
+}
+TOKENS = jnp.array([[0, 1], [2, 1]])
+
+
+def loss_with(precision):
+    def loss_fn(p, x):
+        x = lax.conv(p["table"][x], p["conv"], (1,), "SAME", precision).mean(1)
+        z = jnp.dot(x, p["w"], precision=precision) + p["b"]
+        z += jnp.sin(p["fallback"]).sum(1)
+        return losses.softmax_cross_entropy(z, jnp.eye(3)[:2]).mean()
+
+    return loss_fn
+
+
+def user_of_factors(name, loss_fn):
+    """Returns a function of the parameters that measures factors and applies them."""
+    if name.startswith("curvature"):
+
+        def use(p):
+            ekfac = name.endswith("ekfac")
+            found = kfac_lite.estimate_curvature(
+                loss_fn, p, TOKENS, "exact", ekfac=ekfac
+            )
+            return found.multiply(p), found.solve(p, 1e-6), found.diagonal()
+
+        return use
+    rule, _, inverse = name.partition(" ")
+    if name == "adaptive":
+        tx = kfac_lite.adaptive_kfac(loss_fn, TOKENS)
+    elif name == "swap":
+        tx = kfac_lite.kfac(1e-2)
+    else:
+        options = {"step_rule": rule, "inverse": inverse or "auto"}
+        tx = kfac_lite.kfac(1e-2, loss_fn, TOKENS, **options)
+    return lambda p: tx.update(p, tx.init(p), p, batch=TOKENS)
+
+
+@pytest.mark.filterwarnings("ignore:These matrices")
+@pytest.mark.parametrize(
+    "name", ["natural", "natural ekfac", "adaptive", "curvature", "curvature ekfac"]
+)
+def test_lightly_damped_factors_are_made_and_used_in_full_precision(name):
+    """The model's own products say "default". One that says nothing would be ours."""
+    found = products(user_of_factors(name, loss_with("default")), EVERY_KIND)
+    assert found == {("HIGHEST", "float32"), ("DEFAULT", "float32")}
+
+
+@pytest.mark.filterwarnings("ignore:These matrices")
+@pytest.mark.parametrize("name", ["swap", "auto", "auto ekfac", "polar newton_schulz"])
+def test_a_request_for_the_highest_precision_reaches_every_product(name):
+    step = user_of_factors(name, loss_with(None))
+    assert (None, "bfloat16") in products(step, EVERY_KIND)
+    with jax.default_matmul_precision("highest"):
+        assert products(step, EVERY_KIND) == {("HIGHEST", "float32")}
+
+
+def distinct_kernels(text):
+    """Counts the fused computations that differ in more than their names."""
+    bodies = dict(re.findall(r"\n(%[\w.-]+) [^\n]*\{\n(.*?)\n\}", text, re.S))
+    labels = r"%[\w.-]+|, (metadata|backend_config|frontend_attributes)=.*"
+    called = re.findall(r" fusion\(.*calls=(%[\w.-]+)", text)
+    return len({re.sub(labels, "", bodies[name]) for name in called})
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_a_deeper_model_needs_no_more_kernels(swap):
+    def loss_fn(layers, x):
+        for p in layers:
+            x += jnp.tanh(x * p["scale"] @ p["up"] + p["bias"]) @ p["down"]
+        return losses.l2_loss(x).mean()
+
+    def count(depth):
+        shapes = {"scale": (8,), "up": (8, 10), "bias": (10,), "down": (10, 8)}
+        params, x = [{k: normal(*n) for k, n in shapes.items()}] * depth, normal(4, 8)
+        tx = kfac_lite.kfac(1e-2, *(() if swap else (loss_fn, x)))
+        state = jax.eval_shape(tx.init, params)
+        step = jax.jit(tx.update).lower(params, state, params, batch=x)
+        return distinct_kernels(step.compile().as_text())
+
+    # The compiler fuses a few operations differently, but 16 matrices are added.
+    assert 20 < count(12) < count(4) + 16

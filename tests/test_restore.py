@@ -1,8 +1,12 @@
 """What a release stored opens in this one, and goes on as it would have."""
 
 import functools
+import os
+import subprocess
+import sys
 from pathlib import Path
 
+import arrangements
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +23,7 @@ from released_runs import ENDS_AT, SAVED_AT
 import kfac_lite
 from kfac_lite._optimizer.plan import budget
 
-pytestmark = pytest.mark.filterwarnings("ignore:These matrices", "ignore:Sharding info")
+pytestmark = pytest.mark.filterwarnings("ignore:These matrices")
 FORMAT_1 = Path(__file__).parent / "state_format_1"
 
 
@@ -29,8 +33,7 @@ def read(name, folder=FORMAT_1):
 
 @functools.cache
 def from_orbax():
-    with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(FORMAT_1 / "orbax")
+    return runs.read_orbax(FORMAT_1 / "orbax")
 
 
 def opened(name, tx):
@@ -153,7 +156,7 @@ def test_this_format_resumes_bit_for_bit(name, tmp_path):
         checkpointer.save(tmp_path / "run", saved)
         checkpointer.wait_until_finished()
         with_target = checkpointer.restore(tmp_path / "run", blank)
-        without = checkpointer.restore(tmp_path / "run")
+    without = runs.read_orbax(tmp_path / "run")
     want = run(saved, range(41, 60))
     for restored in (
         with_target,
@@ -170,7 +173,6 @@ def test_this_format_resumes_bit_for_bit(name, tmp_path):
 
 @pytest.mark.parametrize("name", toys.STORED_KINDS)
 def test_format_1_opens_with_padded_and_wide_layers(name):
-
     tx, params = wide_model.optimizer(name)
     target = jax.eval_shape(tx.init, params)
     state = kfac_lite.restore(target, wide_model.format_1_state(name))
@@ -236,6 +238,31 @@ def test_copies_under_pmap_are_each_migrated():
     got = kfac_lite.restore(target, stored)
     toys.assert_same(kfac_lite.parallel.first(got), opened("rms ekfac", tx))
     assert len({x.sharding for x in jax.tree.leaves((got, target))}) == 1
+
+
+READER = """
+import sys, jax, kfac_lite, released_runs as runs
+from flax import serialization
+assert jax.device_count() == 1
+target = [jax.eval_shape(lambda: runs.start(runs.FIXED["rms 3"]()))] * 3
+found = kfac_lite.restore(target, runs.read_orbax(sys.argv[1]))
+sys.stdout.buffer.write(serialization.to_bytes(found))
+"""
+
+
+def test_orbax_opens_every_format_on_fewer_devices_than_wrote_it(tmp_path):
+    folders = [FORMAT_1.with_name(f"state_format_{i}") for i in (1, 2, 3)]
+    stored = [read("saved", folder)["rms 3"] for folder in folders]
+    on_eight = arrangements.put(stored, arrangements.make_mesh(), jax.P())
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", on_eight)
+    here = Path(__file__).parent
+    command = sys.executable, "-c", READER, tmp_path / "run"
+    paths = os.pathsep.join(map(str, (here, here.parent)))
+    env = os.environ | {"PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"}
+    found = subprocess.check_output(command, env=env | {"JAX_NUM_CPU_DEVICES": "1"})
+    want = kfac_lite.restore([runs.start(runs.FIXED["rms 3"]())] * 3, stored)
+    toys.assert_same(serialization.msgpack_restore(found), as_dict(want))
 
 
 def newer(stored):

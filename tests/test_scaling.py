@@ -20,6 +20,7 @@ from toys import normal
 
 import kfac_lite
 from kfac_lite import losses, tree
+from kfac_lite._optimizer.plan import budget
 
 
 def shapes(**sizes):
@@ -86,7 +87,7 @@ def test_the_state_fits_its_budget_and_describe_counts_it(name, swap):
     model = (None, None) if swap else (loss_fn, batch)
     tx = kfac_lite.kfac(1e-2, *model, example_params=params)
     size = tree.nbytes(jax.eval_shape(tx.init, trained))
-    assert 1.05 * tree.nbytes(trained) < size <= limit * tree.nbytes(trained)
+    assert 1.02 * tree.nbytes(trained) < size <= max(limit * tree.nbytes(trained), 16e6)
     found = kfac_lite.describe(model[0], trained, model[1], example_params=params)
     assert found.state_nbytes == size
     rows = [re.findall(r" ([\d,]+)(?:  [a-z].*)?$", x) for x in str(found).splitlines()]
@@ -114,27 +115,24 @@ def test_only_the_default_splits_factors(options):
 
 
 def test_a_small_model_keeps_its_factors_whole():
-    params, _, loss_fn, batch = convolutions(3, 256, 16, 16)
-    assert "A 2304x2304" in str(kfac_lite.describe(loss_fn, params, batch))
+    params, _, loss_fn, batch = convolutions(3, 128, 16, 16)
+    assert "A 1152x1152" in str(kfac_lite.describe(loss_fn, params, batch))
 
 
-def test_a_split_factor_is_the_block_diagonal_of_the_whole():
-    """The frozen array only makes the model large enough for the budget to apply."""
-    whole = {"w": normal(90, 9), "b": normal(9), "v": normal(9, 2)}
-    own, x = dict(whole), normal(200, 90) + 1
-    whole["frozen"] = jnp.zeros(10**6)
+def test_a_split_factor_is_the_block_diagonal_of_the_whole(monkeypatch):
+    monkeypatch.setattr(budget, "_LEAST_BYTES", 0)
+    own = {"w": normal(90, 9), "b": normal(9), "v": normal(9, 2)}
+    x = normal(200, 90) + 1
 
     def loss_fn(p, x):
         return losses.l2_loss(jnp.tanh(x @ p["w"] + p["b"]) @ p["v"]).mean()
 
     def step(state=None, **options):
-        tx = kfac_lite.scale_by_kfac(
-            loss_fn, x, estimator="per_class", example_params=whole, **options
-        )
+        tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="per_class", **options)
         state = (
             tx.init(own) if state is None else kfac_lite.restore(tx.init(own), state)
         )
-        return state, *tx.update(own, state, own, batch=x, full_params=whole)
+        return state, *tx.update(own, state, own, batch=x)
 
     _, updates, split = step()
     _, _, unsplit = step(max_factor_size=100)

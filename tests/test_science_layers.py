@@ -6,13 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import science_models
 import toys
+from flax import serialization
 from jax import lax
 from jax.flatten_util import ravel_pytree
 from toys import assert_close, dense_ggn, dense_hessian
 
 import kfac_lite
-from kfac_lite import losses
+from kfac_lite import losses, summaries
 from kfac_lite._curvature import mapped
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -115,6 +117,48 @@ def test_a_complex_kernel_has_the_hermitian_block(ekfac):
     assert_close(
         ravel_pytree(step)[0], np.linalg.solve(want, ravel_pytree(grads)[0]), 1e-8
     )
+
+
+@pytest.mark.parametrize("level", [1, 3])
+def test_complex_leaves_are_trained_restored_and_summarised(level):
+    """As with `optax.adam`, the caller conjugates the gradient."""
+    params = {"b": B, "w": W, "gain": B.conj()}
+
+    def loss_fn(p, x):
+        return losses.squared_error((x @ p["w"] + p["b"]) * p["gain"], Y).mean()
+
+    rate = optax.linear_schedule(0.3, 0, 210)
+    tx = kfac_lite.kfac(rate, **toys.model_arguments(level, loss_fn, X))
+
+    @jax.jit
+    def step(params, state):
+        grads = optax.tree.conj(jax.grad(loss_fn)(params, X))
+        updates, state = tx.update(grads, state, params)
+        return (optax.apply_updates(params, updates), state), grads, updates
+
+    start = run = params, tx.init(params)
+    for _ in range(200):
+        run, grads, updates = step(*run)
+    rows = np.hstack([np.ones((9, 1)), X])
+    assert_close(loss_fn(run[0], X), np.linalg.lstsq(rows, Y)[1].mean() / 9, 1e-2)
+
+    stored = serialization.msgpack_restore(serialization.to_bytes(run))
+    toys.assert_same(step(*kfac_lite.restore(start, stored)), step(*run))
+
+    scalars, _ = summaries._health.measure(run[1], grads, updates, True)
+    g, u = toys.flat(grads), toys.flat(updates)
+    cosine = -np.vdot(g, u).real / np.linalg.norm(g) / np.linalg.norm(u)
+    assert_close(scalars["angle_degrees"], np.degrees(np.arccos(cosine)))
+    assert toys.flat(scalars).dtype == float
+
+
+@pytest.mark.parametrize("model", science_models.MODELS)
+def test_the_models_of_science_have_no_fallback(model):
+    params, loss_fn, batch = model()
+    found = kfac_lite.describe(loss_fn, params, batch)
+    kinds = zip(jax.tree.leaves(params), found.blocks.values(), strict=True)
+    assert {kind for x, kind in kinds if x.ndim > 1} == {"dense"}
+    assert "tnt" not in found.blocks.values()
 
 
 @pytest.mark.parametrize("x", [X, X.real])

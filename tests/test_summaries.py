@@ -59,6 +59,13 @@ def test_half_precision_is_reduced_in_float32():
     np.testing.assert_allclose([got.mean, got.norm], [1e3, 1e5], rtol=1e-6)
 
 
+def test_a_complex_leaf_is_described_by_its_absolute_values():
+    z = jnp.array([3 + 4j, 0, -12j, complex(1, np.nan)])
+    for describe in (summaries.statistics, summaries.histograms):
+        got, want = describe(z), describe(jnp.array([5, 0, 12, np.nan]))
+        np.testing.assert_allclose(np.hstack(got), np.hstack(want), rtol=1e-6)
+
+
 def test_histograms_match_numpy():
     x = np.random.default_rng(0).normal(size=(50, 20)).astype(np.float32)
     counts, edges = np.histogram(x, bins=7)
@@ -237,7 +244,7 @@ def test_health_of_zero_and_singular_factors(tmp_path):
         ("scalars", {"x": "1"}, "'x' must be one real number"),
         ("histograms", {"x": summaries.Histogram([0, 1], [1, 1])}, r"'x' needs n \+ 1"),
         ("histograms", {"x": summaries.Histogram([1, 0], [1])}, "'x' needs ascending"),
-        ("histograms", {"x": np.array([1j])}, "'x' has dtype complex"),
+        ("histograms", {"x": jax.random.key(0)}, "'x' has dtype key"),
         ("images", {"x": np.ones((2, 8, 8))}, r"'x' has shape \(2, 8, 8\)"),
         ("text", {"x": 1}, "'x' must be a string"),
     ],

@@ -38,7 +38,7 @@ def make_model(nnx, **annotations):
         def __init__(self, rngs):
             self.stem = nnx.Linear(6, 8, kernel_metadata=annotations, rngs=rngs)
             self.norm = nnx.BatchNorm(8, rngs=rngs)
-            self.blocks = nnx.vmap(Block)(rngs.fork(split=2))
+            self.blocks = nnx.vmap(Block)(rngs.split(2))
             self.head = nnx.Linear(8, 4, rngs=rngs)
 
         def __call__(self, x):

@@ -120,9 +120,8 @@ def _unless_skipped(
     fields = "first_moment", "second_moment", "usual_activity", "rule"
     kept = {x: optax.tree.where(ok, getattr(new, x), getattr(old, x)) for x in fields}
     steps = {i: jnp.where(ok, x, 0) for i, x in steps.items()}
-    return _sharding.shard_like(steps, kept["first_moment"].value), new._replace(
-        **kept
-    ).counted(ok)
+    steps = _sharding.shard_like(steps, kept["first_moment"].value)
+    return steps, new._replace(**kept).counted(ok)
 
 
 @compiled_when_eager

@@ -66,6 +66,8 @@ class Histogram(NamedTuple):
 def statistics(tree: Any) -> Any:
     """Replaces each leaf by its `Statistics`, in at least float32. Works under ``jit``.
 
+    A complex leaf is described by its absolute values.
+
     Examples:
         >>> w = statistics({"w": jnp.array([0.0, 2.0, 4.0, jnp.nan])})["w"]
         >>> print(w.mean, w.max, w.zero_fraction, w.nan_fraction)
@@ -78,7 +80,8 @@ def histograms(tree: Any, buckets: int = 30) -> Any:
     """Replaces each leaf by a `Histogram` of its finite entries. Works under ``jit``.
 
     The buckets are of equal width and span the entries. They have no width if all
-    entries are equal, and the last one then holds them all.
+    entries are equal, and the last one then holds them all. A complex leaf is counted
+    by its absolute values.
 
     Examples:
         >>> edges, counts = histograms(jnp.array([0.0, 1.0, 4.0, jnp.inf]), buckets=2)
@@ -92,13 +95,13 @@ def histograms(tree: Any, buckets: int = 30) -> Any:
 def _map_real(function: Callable[[Any], Any], tree: Any) -> Any:
     def apply(path: tuple[Any, ...], leaf: Any) -> Any:
         dtype = jax.typeof(leaf).dtype
-        kinds = (jnp.floating, jnp.integer, jnp.bool_)
+        kinds = (jnp.inexact, jnp.integer, jnp.bool_)
         if not any(jnp.issubdtype(dtype, kind) for kind in kinds):
             raise TypeError(
-                f"Only real numbers can be summarised, but {_name(path)} has dtype "
+                f"Only numbers can be summarised, but {_name(path)} has dtype "
                 f"{dtype}. Convert it or leave it out."
             )
-        return function(leaf)
+        return function(jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf)
 
     return jax.tree.map_with_path(apply, tree)
 

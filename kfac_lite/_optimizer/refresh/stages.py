@@ -51,7 +51,9 @@ class Refresh:
         due = self.allowed & (self._scheduled[0] | missing)
 
         def work(old: Estimates) -> Estimates:
-            measured = statistics.factors(self.call, gradient, state.step_key())
+            # Or the factors' sharding would spread through the gradient to the step.
+            own = {i: self.devices.momenta(x[None])[0] for i, x in gradient.items()}
+            measured = statistics.factors(self.call, own, state.step_key())
             decay, repeated = self.numbers.ema_decay, statistics.repeated
             new = average(old, measured, decay, repeated, state.step, due)
             return jax.tree.map(self.devices.factors, new)

@@ -6,6 +6,7 @@ then needs no communication, and one all-to-all turns one layout into the other.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -25,29 +26,34 @@ class Devices:
     Attributes:
         axes: The mapped axes. Under them, every device holds all of the state.
         mesh: The mesh over which the compiler partitions the step, if there is one.
-        sharded_moments: Whether the momentum is sharded over it, or replicated.
-        sharded_factors: The same for the factors and their inverses.
+        sharded_moments: Those of its axes over which the momentum is sharded.
+        sharded_factors: Whether the factors and their inverses are sharded over it.
     """
 
     axes: tuple[Hashable, ...]
     mesh: AbstractMesh | None
-    sharded_moments: bool
+    sharded_moments: tuple[Hashable, ...]
     sharded_factors: bool
 
     @classmethod
-    def of(cls, axes: Any, arrays: Any, sharded: tuple[bool, bool]) -> "Devices":
+    def of(cls, axes: Any, arrays: Any, sharded: Sequence[Any]) -> "Devices":
         mesh = _sharding.mesh_of(arrays)
         if mesh and (mesh.size == 1 or mesh.manual_axes):
             mesh = None
-        return cls(axes, mesh, *sharded)
+        own = tuple(x for x in mesh.axis_names if x in sharded[0]) if mesh else ()
+        return cls(axes, mesh, own, bool(sharded[1]))
 
     @property
     def several(self) -> bool:
         return bool(self.axes or self.mesh)
 
     def momenta(self, x: Array) -> Array:
-        """Lays out a stack of momenta or of steps."""
-        return self._cut(x, _across(x) if self.sharded_moments else [])
+        """Lays out a stack of momenta or of steps.
+
+        The compiler would spread a cut over any further axis to the parameters.
+        """
+        over = self.sharded_moments
+        return self._cut(x, _across(x) if over else [], over)
 
     def factors(self, x: Array) -> Array:
         """Lays out a stack of factors."""
@@ -61,7 +67,7 @@ class Devices:
         self, function: Callable[..., Array], x: Array, inverses: Any
     ) -> Array:
         """Calls `function` on each device's share of the momenta and their inverses."""
-        sharded = self.sharded_moments, self.sharded_factors
+        sharded = bool(self.sharded_moments), self.sharded_factors
         return self.momenta(self._map(function, (x, inverses), sharded))
 
     def map_factors(self, function: Callable[..., Any], x: Array, *small: Any) -> Any:
@@ -108,10 +114,11 @@ class Devices:
             return result
         return jax.tree.map(lambda x: self._cut(x, _across(x))[:count], result)
 
-    def _cut(self, x: Array, axes: Sequence[int]) -> Array:
+    def _cut(self, x: Array, axes: Sequence[int], over: Any = ()) -> Array:
         if self.mesh is None:
             return x
-        return jax.lax.with_sharding_constraint(x, _sharding_along(self.mesh, x, axes))
+        sharding = _sharding_along(self.mesh, x, axes, over)
+        return jax.lax.with_sharding_constraint(x, sharding)
 
 
 def zeros(shapes: Any, cache: Any, params: Any) -> Any:
@@ -150,9 +157,16 @@ def _cache_axes(x: Any) -> list[int]:
     return [0, x.ndim - 1] if x.ndim > 2 else []
 
 
-def _sharding_along(mesh: Any, x: Any, axes: Sequence[int]) -> NamedSharding:
-    """Shards over all the mesh along the first of `axes` that divides, if any does."""
+def _sharding_along(
+    mesh: Any, x: Any, axes: Sequence[int], over: Any = ()
+) -> NamedSharding:
+    """Shards along the first of `axes` that divides, if any does.
+
+    Args:
+        over: The axes of the mesh to use, by default all.
+    """
+    over = over or mesh.axis_names
     for axis in axes:
-        if x.shape[axis] % mesh.size == 0:
-            return NamedSharding(mesh, PartitionSpec(*[None] * axis, mesh.axis_names))
+        if x.shape[axis] % math.prod(mesh.shape[name] for name in over) == 0:
+            return NamedSharding(mesh, PartitionSpec(*[None] * axis, over))
     return NamedSharding(mesh, PartitionSpec())

@@ -125,7 +125,12 @@ def cut(x: Array, shapes: Sequence[Sequence[int]]) -> list[Array]:
     """
     starts: Any = [np.int32(span.start) for span in end_to_end([n for n, *_ in shapes])]
     if len(shapes) > 1:
-        starts = jax.lax.optimization_barrier(starts)
+        # A CPU's compiler drops barriers early, but it does not look into a loop.
+        starts = jax.lax.platform_dependent(
+            starts,
+            cpu=lambda starts: jax.lax.fori_loop(0, 2, lambda _, x: x[::-1], starts),
+            default=jax.lax.optimization_barrier,
+        )
     zeros = [np.int32(0)] * (x.ndim - 1)
     return [
         jax.lax.dynamic_slice(x, [start, *zeros], shape, allow_negative_indices=False)

@@ -83,8 +83,8 @@ class State:
         key: Raw key data.
         rule: The "last_damping" in use, under the step rule's name. A name that is part
             of the tree's structure can be checked even under `jit`.
-        sharded: Whether the moments are sharded over a mesh, and whether the factors
-            are. It is no part of the pytree: it is read off the arrays whenever they
+        sharded: The mesh axes over which the moments are sharded, and the factors.
+            It is no part of the pytree: it is read off the arrays whenever they
             enter a `jit`, inside which it could not be seen.
     """
 
@@ -96,7 +96,7 @@ class State:
     rule: dict[str, dict[str, Array]]
     estimates: Estimates
     cache: Cache
-    sharded: tuple[bool, bool] = dataclasses.field(default=(False, False), kw_only=True)
+    sharded: pytree.Sharded = dataclasses.field(default=pytree.UNSHARDED, kw_only=True)
 
     def _replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -13,7 +13,7 @@ dataclass.
 import dataclasses
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -22,6 +22,8 @@ from kfac_lite import _sharding
 from kfac_lite._tracing import parameters
 
 _State = TypeVar("_State")
+Sharded = tuple[frozenset[Hashable], frozenset[Hashable]]
+UNSHARDED: Sharded = frozenset(), frozenset()
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -34,7 +36,7 @@ class _Node:
         rebuild: Maps the children in that form to a state.
     """
 
-    sharded: tuple[bool, bool] = dataclasses.field(compare=False, repr=False)
+    sharded: Sharded = dataclasses.field(compare=False, repr=False)
     slots: int = dataclasses.field(default=0, compare=False, repr=False)
     rebuild: Callable[..., Any] | None = dataclasses.field(
         default=None, compare=False, repr=False
@@ -89,7 +91,7 @@ def register(kind: Any) -> None:
 
     def flatten(state: Any) -> tuple[Any, _Node]:
         if (placeholder := vars(state).get("_placeholder")) is not None:
-            node = _Node((False, False), _Requests.slots)
+            node = _Node(UNSHARDED, _Requests.slots)
             _requests.waiting.append(weakref.ref(node))
             return (placeholder, placeholder, [0] * node.slots), node
         while _requests.waiting:
@@ -114,9 +116,9 @@ def _sharded(state: Any) -> Any:
     if isinstance(state.step, jax.core.Tracer):
         return state.sharded
     if isinstance(state.step, jax.Array) and state.step.sharding.num_devices == 1:
-        return False, False
+        return UNSHARDED
     first = vars(state).get("last_update", vars(state).get("first_moment"))
-    seen = map(_sharding.is_sharded, (first, state.cache))
+    seen = map(_sharding.cut_over, (first, state.cache))
     return tuple(old if new is None else new for new, old in zip(seen, state.sharded))
 
 

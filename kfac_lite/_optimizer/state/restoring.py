@@ -25,8 +25,8 @@ _MOMENTS = ("first_moment", "value"), ("last_update",)
 def restore(target: _Tree, stored: Any) -> _Tree:
     """Opens optimizer state from any release, on any number of devices.
 
-    `flax.serialization.from_bytes` calls this by itself. With Orbax, restore the
-    checkpoint without a target and pass the result here.
+    `flax.serialization.from_bytes` calls this by itself. With Orbax, read the
+    checkpoint into NumPy arrays of the shapes in its metadata, and pass those here.
 
     A run that this release saved goes on bit for bit. From any other, the moments and
     the factors carry over, and the next step builds the preconditioners again.
@@ -34,8 +34,8 @@ def restore(target: _Tree, stored: Any) -> _Tree:
     Args:
         target: A fresh state, or any tree that holds one, such as a `TrainState`.
             Shapes are enough.
-        stored: That tree as `flax.serialization.msgpack_restore` returns it, or Orbax
-            without a target.
+        stored: That tree as `flax.serialization.msgpack_restore` returns it, or as
+            Orbax stored it.
 
     Returns:
         The stored values, with the structure, types and shardings of `target`.
