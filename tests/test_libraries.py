@@ -59,10 +59,11 @@ def test_numpyro_trains_a_guide_and_finds_the_noise():
     assert_true_blocks(kfac_lite.describe(names["loss_fn"], params, names["data"]), 3)
 
 
-def test_flowjax_comes_near_the_datas_entropy(capsys):
+def test_flowjax_fits_better_than_any_gaussian(capsys):
     names = recipe("flowjax")
     entropy = 4 * np.log(2 * np.pi * np.e) - 7 * np.log(3)
-    assert entropy < printed(capsys) < entropy + 5
+    gaussian = np.linalg.slogdet(2 * np.pi * np.e * np.cov(names["held_out"].T))[1] / 2
+    assert entropy < printed(capsys) < gaussian - 0.5
     params = names["eqx"].filter(names["flow"], names["eqx"].is_inexact_array)
     found = kfac_lite.describe(names["loss_fn"], params, names["data"][:512])
     assert set(found.blocks.values()) == {"dense"}
