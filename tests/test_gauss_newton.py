@@ -16,6 +16,7 @@ from toys import assert_close, normal
 import kfac_lite
 from kfac_lite import losses
 from kfac_lite._curvature import gram, jacobian
+from kfac_lite._optimizer.exact import system
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -169,6 +170,19 @@ def test_repeats_of_a_forward_pass_share_their_places(monkeypatch):
     tx = kfac_lite.gauss_newton(lambda p, x: squares(burgers(p, x)), x)
     jax.eval_shape(lambda p: tx.update(p, tx.init(p), p, batch=x), params)
     assert seen[4, 4] == 4
+
+
+@pytest.mark.parametrize("f", [jnp.tanh, jnp.sinc, jnp.log2, jax.nn.gelu, jax.nn.silu])
+def test_an_activations_derivatives_keep_examples_apart(f, monkeypatch):
+    """New versions of JAX add primitives. An unknown one is right, but far slower."""
+
+    def loss_fn(w, x):
+        return squares(jax.vmap(jax.hessian(lambda x: f(x @ w).sum()))(x))
+
+    w, x, tx = normal(2, 4), normal(9, 2), kfac_lite.gauss_newton(loss_fn, normal(9, 2))
+    monkeypatch.setattr(jacobian, "_MOST_PASSES_ALONE", 0)
+    monkeypatch.delattr(system.System, "_columns")
+    jax.eval_shape(lambda w: tx.update(w, tx.init(w), w, batch=x), w)
 
 
 def test_two_likelihoods_a_prior_and_a_frozen_parameter():

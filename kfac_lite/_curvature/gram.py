@@ -91,7 +91,8 @@ class Part:
             )
             return found
 
-        return jax.vmap(leaves)(*self.rows(tile))
+        # Without the barrier, each entry of J would gather its own rows again.
+        return jax.vmap(leaves)(*jax.lax.optimization_barrier(self.rows(tile)))
 
     @functools.cached_property
     def places(self) -> int:

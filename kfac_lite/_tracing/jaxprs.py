@@ -25,9 +25,10 @@ _CALLS = {
 ENTRYWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
     cbrt ceil clamp complex conj cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
-    floor ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul
-    ne neg nextafter not or polygamma pow real rem round rsqrt select_n sign sin sinh
-    sqrt square sub tan tanh xor""".split()  # noqa: SIM905
+    floor ge gt imag integer_pow is_finite le lgamma log log1p log2 logistic lt max min
+    mul ne neg nextafter not one_minus_square or polygamma polynomial pow real rem
+    round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor
+    """.split()  # noqa: SIM905
 )
 CUSTOM_DERIVATIVES = frozenset(
     ("custom_jvp_call", "custom_vjp_call", "CustomJVPTraced", "CustomVJPTraced")

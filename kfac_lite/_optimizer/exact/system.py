@@ -121,7 +121,7 @@ class System:
             return None
         if (rows := gram.jacobian_of(self._parts, self._shapes)) is None:
             return None
-        rows = rows.astype(self._plan.dtype)
+        rows = jax.lax.optimization_barrier(rows.astype(self._plan.dtype))
         if (q := self._shared()).size:
             rows += matmul(q, self._map(self._pull, q.T) - matmul(q.T, rows))
         return rows
