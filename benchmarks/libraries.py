@@ -102,7 +102,7 @@ def forget_programs(folder: str) -> None:
 
 def race(library: str, folder: str) -> None:
     setup, recipe = blocks(library)[:2]
-    target = None
+    target = -math.inf  # Adam's loss, once it has run.
     for name, tx in ("Adam", "optax.adam(1.0)"), ("kfac", r"kfac_lite.kfac(1.0, \1)"):
         line = f"tx = decayed({tx}, rate, steps)"
         code = re.sub(r"tx = kfac_lite\.kfac\([^,]+, (.*)\)", line, recipe)
@@ -123,7 +123,7 @@ def race(library: str, folder: str) -> None:
         losses = ", ".join(f"{x:g}: {runs[x].loss:.5g}" for x in sorted(runs))
         print(f"{library}, {name}: losses by rate are {losses}")
         report(f"{library}, {name} at {rate:g}", best._replace(compiling=compiling))
-        for share in SHARES if target is not None and best.loss <= target else ():
+        for share in SHARES if best.loss <= target else ():
             short = attempt(share, rate=rate)
             report(
                 f"{library}, {name} at {rate:g}", short._replace(compiling=compiling)
