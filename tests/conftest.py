@@ -1,5 +1,10 @@
+import gc
+
 import jax
 import pytest
+
+# JAX's caches hold millions of objects, which each full collection would visit.
+gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture

@@ -97,7 +97,8 @@ def test_per_class_is_unbiased_where_predictions_interact():
 
 def test_the_empirical_fisher_sums_the_real_cotangents():
     w, x, y = normal(3, 2), normal(6, 3), normal(6, 2)
-    curvature = estimate_curvature(lambda w, x: jnp.mean((x @ w - y) ** 2), w, x)
+    with pytest.warns(UserWarning, match="not the Fisher"):
+        curvature = estimate_curvature(lambda w, x: jnp.mean((x @ w - y) ** 2), w, x)
     g = 2 * (x @ w - y) / y.size
     assert_close(curvature.to_dense(), np.kron(x.T @ x / 6, g.T @ g), 1e-10)
 

@@ -244,6 +244,7 @@ def test_a_step_on_the_example_batch_leaks_no_tracer(made_under_jit):
 
 
 @pytest.mark.usefixtures("float64")
+@pytest.mark.filterwarnings("ignore:These matrices")
 @pytest.mark.parametrize(("level", "rule"), [(1, "auto"), (1, "rms"), (3, "auto")])
 def test_a_step_can_be_differentiated(level, rule):
     params, batch = toys.make_params(float), toys.make_batch(dtype=float)
@@ -251,6 +252,7 @@ def test_a_step_can_be_differentiated(level, rule):
     options = {"estimator": "per_class"} if level == 3 else {}
 
     @jax.jit
+    @functools.partial(jax.value_and_grad, argnums=(0, 1))
     def after_training(params, rate):
         arguments = toys.model_arguments(level, batch=batch)
         tx = kfac_lite.kfac(rate, **arguments, step_rule=rule, **options)
@@ -262,9 +264,10 @@ def test_a_step_can_be_differentiated(level, rule):
         return toys.loss(params, toys.make_batch(seed=1, dtype=float))
 
     direction = jax.tree.map(lambda x: normal(*x.shape, seed=2), params), 1.0
-    grads = jax.grad(after_training, (0, 1))(params, 0.1)
+    rate = jnp.float64(0.1)
+    _, grads = after_training(params, rate)
     ahead, behind = (
-        after_training(*optax.tree.add_scale((params, 0.1), h, direction))
+        after_training(*optax.tree.add_scale((params, rate), h, direction))[0]
         for h in (1e-6, -1e-6)
     )
     assert_close(flat(grads) @ flat(direction), (ahead - behind) / 2e-6, 1e-5)

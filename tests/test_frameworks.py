@@ -60,7 +60,8 @@ def test_fp8_layers_train_and_keep_their_scales(extra):
         return entropy(3, model.apply(variables, batch["x"]), batch)
 
     tx = kfac_lite.kfac(3e-2, loss_fn, BATCH)
-    state = kfac_lite.TrainState.create(apply_fn=None, params=start, tx=tx)
+    with pytest.warns(UserWarning, match="custom derivative"):
+        state = kfac_lite.TrainState.create(apply_fn=None, params=start, tx=tx)
 
     @jax.jit
     def step(state):
@@ -141,5 +142,5 @@ def test_a_newer_format_is_refused_and_never_trained_on():
 
 def test_a_state_made_with_other_options_is_refused():
     state = toys.optimizer(3, max_factor_size=4).init(PARAMS)
-    with pytest.raises(ValueError, match=r"does not fit.*head"):
+    with pytest.raises(ValueError, match=r"does not fit.*factors/hidden/kernel/A"):
         toys.train(toys.optimizer(3), state=state)

@@ -68,6 +68,11 @@ PAIRS = {
         lambda p: p["w"][..., 0] + 1j * p["w"][..., 1],
         lambda p: B,
     ),
+    "real gains": (
+        {"re": W.real, "im": W.imag},
+        lambda p: normal(2) * ((p["re"] + 1j * p["im"]) / 2 - normal(3, 2)),
+        lambda p: B,
+    ),
     "rescaled": (
         {"re": W.real, "im": W.imag},
         lambda p: (p["re"] + 1j * p["im"]) * complex_normal(2, seed=5),
@@ -168,6 +173,13 @@ def test_a_real_kernel_may_act_in_complex_arithmetic(x):
 
     want = dense_hessian(lambda w: loss_fn(w, x), W.real)
     assert_close(exact(loss_fn, W.real, x).to_dense(), want, 1e-9)
+
+
+def test_a_real_kernel_with_complex_gains_falls_back():
+    def loss_fn(w, x):
+        return losses.l2_loss(x @ (B * w), Y).mean()
+
+    assert "complex" in kfac_lite.describe(loss_fn, W.real, X).reasons[""]
 
 
 def straight_through(w):

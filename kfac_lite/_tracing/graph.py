@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from kfac_lite import _likelihoods
-from kfac_lite._tracing import jaxprs, low_rank, maps, uses, views
+from kfac_lite._tracing import jaxprs, low_rank, maps, mixed, uses, views
 from kfac_lite._tracing.jaxprs import Site, is_float, shape_of
 from kfac_lite._tracing.maps import Map, Recipe
 from kfac_lite._tracing.records import Mark, Node, Product, Stray, Use, ancestors
@@ -109,6 +109,7 @@ class Graph:
         jaxpr, consts = jaxprs.unpack(closed)
         env = dict(zip(jaxpr.constvars, map(constant_node, consts)))
         env.update(zip(jaxpr.invars, inputs, strict=True))
+        makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
 
         def read(var: Any) -> Node:
             return constant_node(var.val) if isinstance(var, Literal) else env[var]
@@ -128,6 +129,8 @@ class Graph:
                 outputs = self._cond(eqn, nodes, at, lengths)
             elif any(map(jaxprs.is_reference, (*eqn.invars, *eqn.outvars))):
                 outputs = self._reference(eqn, nodes)
+            elif whole := mixed.unsplit(eqn, makers):
+                outputs = self._mixed(eqn, nodes, at, whole, [*map(read, whole.invars)])
             else:
                 outputs = self._primitive(eqn, nodes, at)
             for node, recipe in zip(outputs, _recipes(eqn, nodes)):
@@ -254,6 +257,23 @@ class Graph:
             for var in eqn.outvars
         ]
 
+    def _mixed(
+        self,
+        eqn: JaxprEqn,
+        parts: list[Node],
+        site: Site,
+        whole: JaxprEqn,
+        nodes: list[Node],
+    ) -> list[Node]:
+        """`eqn` joins the `parts` of what the operation `whole` makes of `nodes`."""
+        found = _follow(whole, nodes, [node.view for node in nodes])
+        if view := found[0] if found else _complex(whole, nodes):
+            return [Node(view=view)]
+        (result,) = self._primitive(eqn, parts, site)
+        mapped = self._mapped(whole, nodes, _recipes(eqn, parts))
+        result.mapped, result.constant = next(iter(mapped), None), _fold(whole, nodes)
+        return [result]
+
     def _primitive(self, eqn: JaxprEqn, nodes: list[Node], site: Site) -> list[Node]:
         name, data = jaxprs.kind(eqn), any(node.data for node in nodes)
         self.hidden_mark |= any(map(mark_of, jaxprs.nested(eqn)))
@@ -287,11 +307,15 @@ class Graph:
         outputs = [result]
         if len(eqn.outvars) != 1:
             outputs = [Node([result] * is_float(x), data=data) for x in eqn.outvars]
-        for output, mapped in zip(outputs, self._mapped(eqn, nodes)):
+        for output, mapped in zip(
+            outputs, self._mapped(eqn, nodes, _recipes(eqn, nodes))
+        ):
             output.mapped = mapped
         return outputs
 
-    def _mapped(self, eqn: JaxprEqn, nodes: list[Node]) -> list[tuple[Map, View]]:
+    def _mapped(
+        self, eqn: JaxprEqn, nodes: list[Node], recipes: list[Recipe]
+    ) -> list[tuple[Map, View]]:
         """Follows values that could be effective kernels through `eqn`."""
         name, known = jaxprs.kind(eqn), [node.mapped for node in nodes if node.mapped]
         inputs = [node.mapped and node.mapped[1] for node in nodes]
@@ -301,12 +325,21 @@ class Graph:
         if name in jaxprs.CUSTOM_DERIVATIVES:  # Such as a straight-through estimator.
             entrywise = not any(x.primitive.name in _LINEAR for x in jaxprs.nested(eqn))
         pieces = [x for i in range(len(nodes)) for x in _signed(eqn, nodes, i)]
-        if not (entrywise and pieces and (recipes := _recipes(eqn, nodes))):
+        if not (entrywise and pieces and recipes):
             return []
         kernels = (x.source for x in pieces if len(self.shapes[x.source]) > 1)
         sizes = {i: math.prod(self.shapes[i]) for i in kernels}
         view = maps.followed(pieces, shape_of(eqn.outvars[0]), sizes)
         return [(Map(recipes[0], view), view)] if view else []
+
+    def _makes_complex(self, through: Map) -> bool:
+        """Whether a map's result has two numbers for each one of its parameter's."""
+        eqn, (piece, *others) = through.recipe.eqn, through.view
+        is_complex = eqn and jaxprs.is_complex(eqn.outvars[through.recipe.index])
+        paired = (
+            views.complex_pair([piece, *others]) or piece.source in self.complex_leaves
+        )
+        return bool(is_complex and not paired)
 
     def _recognise(
         self, eqn: JaxprEqn, nodes: list[Node], site: Site, result: Node
@@ -318,6 +351,14 @@ class Graph:
             if node is kernel and node.mapped:
                 through, view = node.mapped
             if not view:
+                continue
+            if through and self._makes_complex(through):
+                self.strays += [
+                    Stray(
+                        x.source, result, "is real, and is rescaled by complex numbers"
+                    )
+                    for x in view
+                ]
                 continue
             if name not in uses.RECOGNISERS:
                 default = f"passes through `{name}`, which is not a layer"
