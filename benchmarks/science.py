@@ -106,8 +106,12 @@ def race(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
     fresh: list[_leads.Run] = []
 
     def fits(steps: int) -> bool:
-        return not tuning or time.monotonic() + steps * _leads.pace(tuning) < end
+        needed = steps * _leads.pace(tuning)
+        return not tuning or (not FLAGS.schedules and time.monotonic() + needed < end)
 
+    for length in map(int, FLAGS.schedules):
+        if not tuning or time.monotonic() + length * _leads.pace(tuning) < end:
+            tuning.append(tune.run(runner, length, tune.SEED, entrant.start))
     while (trial := search.next_trial(tuning)) and fits(trial.steps):
         tuning.append(tune.run(runner, trial.steps, tune.SEED, trial.values))
     best = _leads.best_by_steps(tuning)
@@ -207,6 +211,10 @@ def plot(runs: Mapping[str, Any], path: Path) -> None:
 def define_flags() -> None:
     _cli.define_flags("optimizers", "size", "output", "budget", "seeds")
     flags.DEFINE_list("problems", list(PROBLEMS), "The problems to race on.")
+    flags.DEFINE_list("schedules", "", "Steps to run with the stored rates, untuned.")
+    flags.register_validator(
+        "schedules", lambda x: all(n.isdigit() and int(n) for n in x), "Give integers."
+    )
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from examples import pinn
 
 # Everyone races to the first error, and those without a schedule go on to the second.
 TARGETS = {"poisson": (1e-4, 1e-7), "burgers": (1e-4, 2e-6), "helmholtz": (1e-4, 1e-5)}
-_WIDTHS, _POINTS = (40,) * 5, 2048
+_WIDTHS, _POINTS = (40,) * 5, 3072
 
 
 def load(name: str, size: str, widths: tuple[int, ...] = ()) -> Problem:
@@ -81,7 +81,7 @@ def load(name: str, size: str, widths: tuple[int, ...] = ()) -> Problem:
             "kfac": entrant(
                 lambda x: kfac_lite.kfac(rate(x), *loss), 1000, learning_rate=0.01
             ),
-            "soap": entrant(_soap, 1000, learning_rate=0.012, momentum=0.97, period=2),
+            "soap": entrant(_soap, 1000, learning_rate=0.012, momentum=0.99, period=10),
             "lbfgs": entrant(lambda _: optax.lbfgs(memory_size=50), 30_000, False),
         }
     return Problem(
@@ -94,8 +94,8 @@ def load(name: str, size: str, widths: tuple[int, ...] = ()) -> Problem:
 
 
 _KNOBS = {
-    "momentum": Knob(0.97, (0.85, 0.93, 0.97, 0.99, 0.997)),
-    "period": Knob(2, (2, 10, 40)),
+    "momentum": Knob(0.99, (0.85, 0.93, 0.97, 0.99, 0.997)),
+    "period": Knob(10, (2, 10, 40)),
 }
 
 

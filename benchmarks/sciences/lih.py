@@ -44,7 +44,7 @@ def load(size: str, width: int = 0) -> Problem:
         return float(measure(carry._replace(state=()))) - problem.system.energy
 
     def entrant(build: Any, knobs: Any = (), **start: float) -> Entrant:
-        steps = 500 if size == "full" else 200
+        steps = 250 if size == "full" else 200
         return Entrant(functools.partial(build, problem), steps, start, dict(knobs))
 
     momentum = {"momentum": Knob(0.8, (0.0, 0.5, 0.8, 0.9, 0.97, 0.99, 0.997))}

@@ -1,7 +1,7 @@
-"""Judges a step by the batch's loss, and adapts the damping as Levenberg and Marquardt do.
+"""Judges a step by the batch's loss, and by how well the model predicted that.
 
-The function to minimise is the one whose gradients the optimizer is given. Where that is
-not `loss_fn`, the difference, the *excess*, is modelled by a slope and one curvature.
+The function to minimise is the one whose gradients the optimizer is given. Where that
+is not `loss_fn`, the difference, the *excess*, is modelled by a slope and a curvature.
 """
 
 from typing import NamedTuple
@@ -59,13 +59,17 @@ class Objective(NamedTuple):
             + self.excess_curvature * dot(step, step) / 2
         )
 
+    def is_hidden(self, predicted: Array) -> Array:
+        """Whether rounding could hide a change, which then says nothing."""
+        loss = self.model.loss
+        return -predicted <= 8 * jnp.finfo(loss.dtype).eps * jnp.abs(loss)
+
     def damping_factor(self, change: Array, predicted: Array, decay: float) -> Array:
         """Returns what to multiply the damping by. `decay` is for a good prediction."""
-        loss, ratio = self.model.loss, change / nonzero(predicted)
+        ratio = change / nonzero(predicted)
         cases = [
             (~jnp.isfinite(predicted), _DAMPING_ON_REJECTION / decay),
-            # A change that rounding could hide says nothing about the model.
-            (-predicted <= 8 * jnp.finfo(loss.dtype).eps * jnp.abs(loss), 1),
+            (self.is_hidden(predicted), 1),
             (~(change <= 0), _DAMPING_ON_REJECTION),
             (ratio < 0.25, 1 / decay),
             (ratio > _OVERDAMPED, min(_DAMPING_WHEN_OVERDAMPED, decay)),

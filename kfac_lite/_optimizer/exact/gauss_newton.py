@@ -25,11 +25,11 @@ from kfac_lite.linalg._common import nonzero, safe_sqrt
 
 # With a learning rate, this is the damping of SPRING's paper.
 _FIXED_DAMPING = 1e-3
-# Without one: what a well predicted step multiplies the damping by, and the lengths that
-# are tried along the step.
-_DAMPING_DECAY = 0.5
-_LENGTHS = (1.0, 0.5, 0.25, 0.125)
-_FLOOR = 1.0
+# Without one, these lengths are tried along the step. The damping is divided by the
+# swing if the best is a long one, and else multiplied. A gentler swing, or a rule that
+# follows the predicted gain, settles at a damping that costs two digits on Poisson.
+_LENGTHS, _LONG = (1.0, 0.5, 0.25, 0.125), 0.25
+_SWING = 10.0
 
 
 class _Numbers(NamedTuple):
@@ -66,11 +66,11 @@ def gauss_newton(
     grows with the cube of that number, and memory with its square. `update` needs
     ``params`` and ``batch=``.
 
-    **Without a learning rate** there is nothing to tune. $\lambda$ follows the rule of
-    Levenberg and Marquardt, $\eta$ is the best of 1, ½, ¼ and ⅛, and a step that would
-    raise the loss is rejected. A gradient that is not that of `loss_fn` is followed as
-    in `adaptive_kfac`. Use float64 for more than three or four digits: `diagnostics`
-    says when rounding limits the step.
+    **Without a learning rate** there is nothing to tune. $\eta$ is the best of 1, ½, ¼
+    and ⅛, and a step that would raise the loss is rejected. $\lambda$ falls tenfold
+    after a step of at least ¼, and otherwise rises tenfold. A gradient that is not that
+    of `loss_fn` is followed as in `adaptive_kfac`. Use float64 for more than three or
+    four digits: `diagnostics` says when rounding limits the step.
 
     **With one**, $\lambda$ is fixed, and this is stochastic reconfiguration (MinSR).
     With `momentum` it is SPRING (Goldshlager, Abrahamsen and Lin, 2024), whose
@@ -78,9 +78,9 @@ def gauss_newton(
 
     Args:
         learning_rate: $\eta$, a number or a schedule.
-        damping: $\lambda$, which is absolute. With a rate it may be a schedule, and None
-            means 1e-3. Without one it is only where $\lambda$ starts, and None means
-            the mean eigenvalue.
+        damping: $\lambda$, which is absolute. With a rate it may be a schedule, and
+            None means 1e-3. Without one it is only where $\lambda$ starts, and None
+            means the mean eigenvalue.
         momentum: $\mu$. It needs a rate, and may be a schedule.
         norm_constraint: The largest squared Euclidean length of an update, after the
             rate has multiplied it. It needs a rate, and may be a schedule. The other
@@ -98,13 +98,12 @@ def gauss_newton(
         [3. 2.]
     """
     springs = {"momentum": momentum, "norm_constraint": norm_constraint}
-    for name in (
-        x for x in springs if springs[x] is not None and learning_rate is None
-    ):
-        raise ValueError(
-            f"`{name}` needs a `learning_rate`: without one, `gauss_newton` chooses its "
-            "own step. Give it a rate, or drop the option."
-        )
+    for name, value in springs.items():
+        if value is not None and learning_rate is None:
+            raise ValueError(
+                f"`{name}` needs a `learning_rate`: without one, `gauss_newton` "
+                "chooses its own step. Give it a rate, or drop the option."
+            )
     ranges = [
         (options.NON_NEGATIVE, "learning_rate", learning_rate),
         (options.POSITIVE, "damping", damping),
@@ -140,7 +139,7 @@ def _step(
     system = System(plan, call, model, {i: (x != 0).any() for i, x in gradient.items()})
     size = jnp.trace(system.matrix)
     # Rounding moves the eigenvalues by about this much.
-    least = _FLOOR * jnp.finfo(size.dtype).eps * size
+    least = jnp.finfo(size.dtype).eps * size
 
     if numbers.learning_rate is not None:
         damping = jnp.asarray(numbers.damping, plan.dtype)
@@ -152,12 +151,13 @@ def _step(
         objective = Objective.of(model, gradient, last, state)
         damping = jnp.where(state.damping > 0, state.damping, size / len(system.matrix))
         damping = jnp.maximum(damping, least)
-        step, change, predicted, best = _search(
+        step, length, predicted = _search(
             system, objective, nonzero(damping + objective.excess_curvature)
         )
         solved = jnp.isfinite(predicted)
-        step, last, state = objective.conclude(state, step, last, ok, best <= 0)
-        after = damping * objective.damping_factor(change, predicted, _DAMPING_DECAY)
+        step, last, state = objective.conclude(state, step, last, ok, length > 0)
+        factor = jnp.where(length >= _LONG, 1 / _SWING, _SWING)
+        after = jnp.where(objective.is_hidden(predicted), damping, damping * factor)
 
     usable = ok & jnp.isfinite(size)
     estimates = state.estimates._replace(
@@ -198,8 +198,8 @@ def _spring(
 
 def _search(
     system: System, objective: Objective, damping: Array
-) -> tuple[Leaves, Array, Array, Array]:
-    """Returns the best step, the full step's change and prediction, and the best change."""
+) -> tuple[Leaves, Array, Array]:
+    """Returns the best step, its length (0 if uphill), and the predicted change."""
     gradient = objective.gradient
     direction = system.solve(gradient, optax.tree.zeros_like(gradient), damping)
 
@@ -209,5 +209,5 @@ def _search(
     lengths = jnp.array(_LENGTHS, damping.dtype)
     changes = jax.vmap(lambda x: objective.change(along(x)))(lengths)
     changes = jnp.where(jnp.isnan(changes), jnp.inf, changes)
-    predicted = -dot(gradient, direction) / 2
-    return along(lengths[changes.argmin()]), changes[0], predicted, changes.min()
+    best = lengths[changes.argmin()]
+    return along(best), best * (changes.min() <= 0), -dot(gradient, direction) / 2
