@@ -2,9 +2,9 @@
 
     python -m benchmarks.science --problems=poisson,lih --budget=600
 
-Each optimizer gets an equal part of the budget. One with a rate is tuned, runs longer or
-shorter schedules until two of them bracket the first target, and repeats those on fresh
-seeds. Any other is scored as it runs. Results join those that the folder already has.
+Each optimizer gets an equal part of the budget. One with a rate is tuned, runs longer
+or shorter schedules until two of them bracket the first target, and repeats those on
+fresh seeds. Any other is scored as it runs. Results join those already in the folder.
 """
 
 import functools
@@ -126,21 +126,22 @@ def race(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
             fresh.append({"seed": seed, **run})
     row = {"tuning": tuning, "finished_tuning": trial is None, "runs": fresh}
     pace = _leads.pace(tuning, _leads.tuned(tuning))
-    curve = [[n * pace, _records.number(x)] for n, x in _leads.curve(row).items()]
-    return row | {"cells": _tables.details(runner.name, row), "curves": [curve]}
+    points = [[n * pace, _records.number(x)] for n, x in _leads.curve(row).items()]
+    return row | {"cells": _tables.details(runner.name, row), "curves": [points]}
 
 
 def watch(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
     """Scores each seed of an optimizer with no schedule, until its last target."""
-    end, curves, paces = time.monotonic() + seconds, [], []
+    end, paces = time.monotonic() + seconds, []
+    curves: list[list[Any]] = []
     for seed in range(1, seeds + 1):
         carry, steps, spent = runner.start(1, seed, {}), 0, 0.0
-        curves.append(curve := [])
+        curves.append([])
         while steps < runner.entrant.steps:
             more = min(1 + steps // 10, 100)
             carry, took = runner.advance(carry, more)
             steps, spent, score = steps + more, spent + took, runner.score(carry)
-            curve.append([spent, _records.number(score)])
+            curves[-1].append([spent, _records.number(score)])
             if score <= min(runner.problem.targets.values()) or time.monotonic() > end:
                 break
         paces.append(spent / steps)
@@ -168,7 +169,7 @@ def measure(runner: Runner, seconds: float, path: Path, name: str) -> None:
     runner.advance(runner.start(1, 0, runner.entrant.start), 2)  # This warms it up.
     method = race if runner.entrant.start else watch
     row = (method if problem.targets else time_step)(runner, FLAGS.seeds, seconds)
-    cells = {"problem": name, "optimizer": runner.name}
+    cells: dict[str, Any] = {"problem": name, "optimizer": runner.name}
     for label, target in problem.targets.items():
         each = (seconds_to(curve, target) for curve in row["curves"])
         cells[f"seconds to {label}"] = "; ".join(each)

@@ -3,7 +3,7 @@
 python -m examples.pinn --optimizer=gauss_newton,kfac,adam,lbfgs
 python -m examples.pinn --config.equation=heat
 
-Each equation is posed on the unit square, and has a known solution that gives the error.
+Each equation is posed on the unit square, and its known solution gives the error.
 """
 
 import itertools
@@ -57,7 +57,7 @@ def _burgers(u: Field, x: Array) -> Array:
 
 
 def _cole_hopf(x: Array) -> Array:
-    """Solves Burgers' equation from -sin(πx), with the trapezoidal rule for integrals."""
+    """Solves Burgers' equation from -sin(πx), integrating by the trapezoidal rule."""
     z = jnp.linspace(-12, 12, 201)
     angles = jnp.pi * (2 * x[1] - 1 - jnp.sqrt(4 * VISCOSITY * x[0]) * z)
     weights = jax.nn.softmax(-jnp.cos(angles) / (2 * jnp.pi * VISCOSITY) - z**2)
@@ -103,7 +103,7 @@ class Problem:
         self.equation, self.weight = EQUATIONS[config.equation], config.boundary_weight
         self._counts = config.interior_points, config.boundary_points
         self._key = jax.random.key(config.seed)
-        self._test_points = np.random.default_rng(0).random((9000, 2))
+        self._test_points = jnp.array(np.random.default_rng(0).random((9000, 2)))
         self._exact = jax.jit(jax.vmap(self.equation.solution))(self._test_points)
         self.error = jax.jit(self._error)
 
@@ -148,8 +148,9 @@ def make_optimizer(run: runs.Run, problem: Problem) -> Any:
     if run.optimizer == "gauss_newton":
         return kfac_lite.gauss_newton(problem.loss_fn, problem.batch(0))
     if run.optimizer == "kfac":
+        iterations = run.config.cg_iterations if run.config.cg_iterations > 1 else None
         return kfac_lite.adaptive_kfac(
-            problem.loss_fn, problem.batch(0), cg_iterations=run.config.cg_iterations
+            problem.loss_fn, problem.batch(0), cg_iterations=iterations
         )
     if run.optimizer == "lbfgs":
         return optax.lbfgs(memory_size=50)

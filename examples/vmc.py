@@ -3,8 +3,8 @@
 python -m examples.vmc --optimizer=kfac,gauss_newton,adam
 python -m examples.vmc --config.system=LiH --config.batch_size=2048 --all_devices
 
-The gradient is the energy's, and the curvature is that of another function. `kfac` takes
-the first in `update`, and the second as its `loss_fn`. `gauss_newton` is SPRING here.
+The gradient is the energy's, and the curvature is that of another function. Our
+optimizers take the first in `update`, and the second as their `loss_fn`.
 """
 
 import functools
@@ -124,6 +124,7 @@ def train(run: runs.Run) -> None:
         # K-FAC: its `loss_fn` gives only the curvature.
         tx = kfac_lite.kfac(rate, problem.fisher, problem.example)
     elif run.optimizer == "gauss_newton":
+        # With a rate and momentum, this is SPRING.
         tx = kfac_lite.gauss_newton(
             problem.covariance,
             problem.example,

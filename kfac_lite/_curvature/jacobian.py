@@ -404,7 +404,7 @@ def _best_guess(
     model: Model, mark: Mark, blocks: Mapping[Block, Layer], common: Any, examples: int
 ) -> Independence:
     """Returns the assignment to examples that leaves the fewest parameters mixed."""
-    tried = []
+    tried: list[tuple[int, Independence]] = []
     for guess in independence.guesses(mark, examples):
         if tried and guess.size == 1 and math.prod(mark.shape) > _MOST_PASSES_ALONE:
             break

@@ -157,9 +157,8 @@ class System:
         total = jnp.zeros((size, size), self._plan.dtype)
         if self._parts:
             q = self._shared()
-            own, lost = jnp.hsplit(
-                gram.of_parameters(self._parts, self._shapes, self._axes, q), [first]
-            )
+            both = gram.of_parameters(self._parts, self._shapes, self._axes, q)
+            own, lost = both[:, :first], both[:, first:]
             if q.size:
                 true = self._map(lambda x: self._pull(x, self._with_rows), q.T)
                 own += matmul(true.T, true) - matmul(lost, lost.T)
