@@ -26,8 +26,8 @@ from kfac_lite.linalg._common import nonzero, safe_sqrt
 # With a learning rate, this is the damping of SPRING's paper.
 _FIXED_DAMPING = 1e-3
 # Without one, these lengths are tried along the step. The damping is divided by the
-# swing if the best is a long one, and else multiplied. A gentler swing, or a rule that
-# follows the predicted gain, settles at a damping that costs two digits on Poisson.
+# swing if the best is a long one, and else multiplied. A swing of 2, a rule that follows
+# the predicted gain, or no search each costs a digit or more on Poisson's equation.
 _LENGTHS, _LONG = (1.0, 0.5, 0.25, 0.125), 0.25
 _SWING = 10.0
 
@@ -138,7 +138,8 @@ def _step(
     model = Quadratic(plan, call)
     system = System(plan, call, model, {i: (x != 0).any() for i, x in gradient.items()})
     size = jnp.trace(system.matrix)
-    # Rounding moves the eigenvalues by about this much.
+    # Rounding moves the eigenvalues by about this much. At a thousandth of it some
+    # factorisations fail, and a thousand times more costs a digit.
     least = jnp.finfo(size.dtype).eps * size
 
     if numbers.learning_rate is not None:
