@@ -142,5 +142,5 @@ def test_a_newer_format_is_refused_and_never_trained_on():
 
 def test_a_state_made_with_other_options_is_refused():
     state = toys.optimizer(3, max_factor_size=4).init(PARAMS)
-    with pytest.raises(ValueError, match=r"does not fit.*factors/hidden/kernel/A"):
+    with pytest.raises(ValueError, match=r"does not fit.*head"):
         toys.train(toys.optimizer(3), state=state)

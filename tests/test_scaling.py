@@ -277,7 +277,8 @@ def test_replicas_share_the_work(way):
     with jax.set_mesh(mesh):
         step = jax.jit(update, out_shardings=NamedSharding(mesh, P()))
         program = step.lower(*arguments).compile()
-        check_shared(program, program(*arguments)[0], False)
+        updates, _ = program(*arguments)
+    check_shared(program, updates, False)
 
 
 @pytest.mark.parametrize("level", [1, 3, "adaptive"])

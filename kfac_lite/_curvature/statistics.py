@@ -148,7 +148,8 @@ class Pass:
 
         def tap(block: Any, use: Use, sums: Any) -> Tap:
             own = functools.partial(reduce.measure, block, use, self.examples)
-            inner = (
+            # The backward rule outlives this trace, so it must not close over `sums`.
+            inner, sums, extra = (
                 make_tap(block, use, sums)
                 if block not in reduced
                 else Tap(lambda other, g, _: own(other, g), sums[use.term])
@@ -161,13 +162,13 @@ class Pass:
                 if self.thinning and use.kind == "conv":
                     thinning = dataclasses.replace(self.thinning, seed=context[2][0])
                     other, g = _fewer_images(thinning, use, other, g)
-                found = _sharding.automatic(inner.measure, other, g, context[0])
+                found = _sharding.automatic(inner, other, g, context[0])
                 return _sharding.vary(found, checked)
 
             seed = None
             if self.thinning and use.kind == "conv":
                 seed = jnp.broadcast_to(self.thinning.seed, (block.stack,))
-            return Tap(measure, inner.sums, (inner.context, partner, seed))
+            return Tap(measure, sums, (extra, partner, seed))
 
         def forward(sums: _Sums, own: dict[int, Array]) -> Any:
             taps = {

@@ -58,9 +58,7 @@ def check(plan: Plan, state: State, grads: PyTree) -> None:
     if isinstance(state, KfacState):
         found["first_moment"] = MovingAverage(None, state.first_moment.weight)
     wanted, found = by_path(wanted), by_path(found)
-    for path in sorted(
-        found.keys() | wanted.keys(), key=lambda x: "/factors/" not in x
-    ):
+    for path in sorted(found | wanted, key=lambda x: ("/factors/" not in x, x)):
         has, needs = (
             jnp.shape(x[path]) if path in x else None for x in (found, wanted)
         )
