@@ -4,15 +4,11 @@
 
 Each variant has its rate tuned, and then runs on fresh seeds. Its lead is the number of
 steps that NorMuon needs to reach its score, by the curve in --settings, over its own.
-With --swap, the optimizer is given no loss.
 """
 
-import math
 import statistics
 from typing import Any
 from unittest import mock
-
-from absl import flags
 
 from benchmarks import _cli, _leads, _records, _search, _settings, report, tune
 from benchmarks._cli import FLAGS
@@ -21,28 +17,21 @@ from benchmarks._runner import Runner
 from benchmarks.jobs.job import Job
 from examples import cli
 from examples.errors import UserError
+from kfac_lite._optimizer import inputs, rules
 from kfac_lite._optimizer.rules import auto
-from kfac_lite._optimizer.rules.rms import Rms
+from kfac_lite._optimizer.step import length
 
-DEFAULT, IDENTITY = "The default", "Identity factors"
-# What each variant replaces in the default rule's module.
-VARIANTS: dict[str, dict[str, Any]] = {
-    DEFAULT: {},
-    IDENTITY: {},
-    "No orthogonalising": {"Orthogonal": Rms},
-    "Orthogonalising with many outputs too": {"_MANY_OUTPUTS": math.inf},
-    "No heavy damping": {"_HEAVY_DAMPING": 1},
-    "No damping for few rows": {"_SCARCE_DAMPING": 0},
-    "No annealing": {"_ANNEALING": [(auto._HEAVY_DAMPING,) * 2] * 2},
-    "No narrowing": {"_NARROWEST": 1},
-    "No longer step for a convolution with few inputs": {"_LONGEST": 1},
-    "Adam's own rate for embeddings": {"_TABLE_MULTIPLE": 1},
-    "K-FAC for a vocabulary's head": {"_VOCABULARY": math.inf},
-}
-SWAP_VARIANTS: dict[str, dict[str, Any]] = {
-    DEFAULT: {},
-    IDENTITY: {},
-    "A factor for each axis": {"_FOLDED_AXES": math.inf},
+DEFAULT = "The default"
+# What each variant replaces, and in which of the optimizer's namespaces.
+VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    DEFAULT: ({}, {}),
+    "Identity factors": (vars(auto), {"HEAVY_DAMPING": IDENTITY_DAMPING}),
+    "No heavy damping": (vars(auto), {"HEAVY_DAMPING": 1}),
+    "No damping for few rows": (rules.RULES, {"auto": rules.StepRule(auto.choose)}),
+    "No orthogonalising": (vars(auto), {"ITERATIONS": 0}),
+    "Five iterations": (vars(auto), {"ITERATIONS": 5}),
+    "No projection": (vars(inputs), {"trained": lambda grads, params: None}),
+    "No limit on a layer's effect": (vars(length), {"SHORTEST": 1}),
 }
 ABOUT = (
     "NorMuon's steps over ours, with the rate tuned for each variant. A cell is empty "
@@ -53,7 +42,6 @@ ABOUT = (
 def define_flags() -> None:
     _cli.define_flags(*_cli.JOBS, "settings", "output", "seeds")
     FLAGS.set_default("races", "tuning")
-    flags.DEFINE_bool("swap", False, "Ablate the optimizer that is given no loss.")
 
 
 def main() -> None:
@@ -61,7 +49,7 @@ def main() -> None:
     rivals = {job.name: _rival(settings, job) for job in jobs}
     path, raced = _cli.output("ablation"), {}
     for job in jobs:
-        raced[job.name] = ablate(job, rivals[job.name], FLAGS.seeds, FLAGS.swap)
+        raced[job.name] = ablate(job, rivals[job.name], FLAGS.seeds)
         record = _cli.record("ablation", about=ABOUT, rows=_rows(raced), jobs=raced)
         _records.write(path, record)
     report.draw(path.parent)
@@ -78,14 +66,13 @@ def _rows(raced: dict[str, Any]) -> list[dict[str, str]]:
     return rows
 
 
-def ablate(job: Job, rival: dict[str, Any], seeds: int, swap: bool) -> dict[str, Any]:
+def ablate(job: Job, rival: dict[str, Any], seeds: int) -> dict[str, Any]:
     """Returns the runs and the lead of each variant that differs on this job."""
     rows: dict[str, Any] = {}
     programs, start = set(), {"learning_rate": RATE_MULTIPLE * job.rate}
-    for name, replaced in (SWAP_VARIANTS if swap else VARIANTS).items():
-        options = {"damping": IDENTITY_DAMPING} if name == IDENTITY else {}
-        runner = Runner(job, "kfac_swap" if swap else "kfac", options)
-        with mock.patch.dict(vars(auto), replaced):
+    for name, (namespace, replaced) in VARIANTS.items():
+        runner = Runner(job, "kfac")
+        with mock.patch.dict(namespace, replaced):
             lowered = runner.lower()
         if (program := lowered[1].as_text()) in programs:
             continue

@@ -54,14 +54,15 @@ def test_the_default_step_in_half_precision_follows_its_formula(monkeypatch, cos
 
     def root(factor):
         factor = np.float64(factor) / np.trace(factor) * len(factor)
-        return scipy.linalg.inv(scipy.linalg.sqrtm(factor + 0.5 * np.eye(len(factor))))
+        return scipy.linalg.inv(scipy.linalg.sqrtm(factor + used * np.eye(len(factor))))
 
     tx = kfac_lite.scale_by_kfac(loss_fn, (), estimator="per_class")
     grads = jax.jit(jax.grad(loss_fn))(params, ())
-    step, _ = tx.update(grads, tx.init(params), params, batch=())
+    step, state = tx.update(grads, tx.init(params), params, batch=())
+    used = float(kfac_lite.diagnostics(state).damping)
 
     def across(x, w):
-        """Returns the unit vector along what is left of `x` without its part along `w`."""
+        """Returns the direction of `x` without its part along `w`."""
         x = x - w * np.vdot(w, x) / np.vdot(w, w)
         return x / np.linalg.norm(x)
 

@@ -329,9 +329,9 @@ def test_report_names_a_file_that_it_cannot_use(folder):
 def test_the_ablation_runs_only_the_variants_that_change_the_program(
     folder, monkeypatch
 ):
-    for replaced in [*ablation.VARIANTS.values(), *ablation.SWAP_VARIANTS.values()]:
-        assert all(hasattr(ablation.auto, name) for name in replaced)
-    kept = [ablation.DEFAULT, "No annealing", "No narrowing"]
+    for namespace, replaced in ablation.VARIANTS.values():
+        assert replaced.keys() <= namespace.keys()
+    kept = [ablation.DEFAULT, "No projection", "Five iterations"]
     monkeypatch.setattr(ablation, "VARIANTS", {x: ablation.VARIANTS[x] for x in kept})
     with pytest.raises(UserError, match="no runs of NorMuon"):
         command(ablation, folder)
@@ -340,14 +340,7 @@ def test_the_ablation_runs_only_the_variants_that_change_the_program(
     rows = _records.read(folder / "ablation.json")["jobs"]["toy"]
     assert list(rows) == kept[:2]  # The toy has no hidden layer.
     assert len({row["runs"][0]["score"] for row in rows.values()}) == 2
-    assert "| No annealing |" in (folder / "results.md").read_text(encoding="utf-8")
-    command(ablation, folder, "--seeds=1", "--swap")
-    swap = _records.read(folder / "ablation.json")["jobs"]["toy"]
-    assert list(swap)[:2] == [ablation.DEFAULT, ablation.IDENTITY]
-    assert (
-        swap[ablation.DEFAULT]["runs"][0]["score"]
-        != rows[ablation.DEFAULT]["runs"][0]["score"]
-    )
+    assert "| No projection |" in (folder / "results.md").read_text(encoding="utf-8")
 
 
 def test_breakdown_recovers_the_parts_from_differences(folder, monkeypatch):

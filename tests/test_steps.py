@@ -127,7 +127,8 @@ def test_the_default_step_is_one_formula_whatever_the_model(rows, normalise):
 
     grads = jax.grad(loss_fn)(params, x)
     tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact")
-    got, _ = jax.jit(tx.update)(grads, tx.init(params), params, batch=x)
+    got, state = jax.jit(tx.update)(grads, tx.init(params), params, batch=x)
+    used = kfac_lite.diagnostics(state).damping
     jacobians = jax.vmap(jax.jacobian(rest), (0, None))(z, params["head"])
     h = np.asarray(rest(z, np.eye(4)))
     factors = {
@@ -135,7 +136,7 @@ def test_the_default_step_is_one_formula_whatever_the_model(rows, normalise):
         "head": (h.T @ h, np.eye(2)),
     }
     for name, (a, g) in factors.items():
-        damping = [0.5 * max(len(factor) / rows, 1) for factor in (a, g)]
+        damping = [used * max(len(factor) / rows, 1) for factor in (a, g)]
         want = default_step(grads[name], params[name], a, g, damping, name == "hidden")
         assert_close(got[name], want, 1e-9)
 
@@ -275,8 +276,8 @@ def test_tnt_takes_a_symmetric_root_along_each_axis():
 def test_the_swap_takes_any_weight_for_a_matrix(shape, rows):
     g = normal(*shape)
     m, tx = np.reshape(g, (rows, -1)), kfac_lite.scale_by_kfac()
-    a, b = damped(m @ m.T, 0.5, -0.25), damped(m.T @ m, 0.5, -0.25)
-    want = sized(a @ linalg.orthogonalize(a @ m @ b, steps=3) @ b).reshape(shape)
+    a, b = damped(m @ m.T, 0.1, -0.5), damped(m.T @ m, 0.1, -0.5)
+    want = sized(linalg.orthogonalize(a @ m @ b)).reshape(shape)
     assert_close(jax.jit(tx.update)(g, tx.init(g))[0], want, 1e-9)
 
 

@@ -63,7 +63,7 @@ def kfac(
             copied, and compiled into the step. If `update` is always given a
             ``batch=`` to measure instead, shapes are enough.
         damping: What is added to each factor's eigenvalues, relative to their mean.
-            The default step rule multiplies it by 5. May be a schedule.
+            With a `loss_fn`, the default rule multiplies it by 10. May be a schedule.
         momentum: Nesterov's, before preconditioning. May be a schedule.
         weight_decay: As in `optax.adamw`, so the learning rate multiplies it. With 4
             times AdamW's rate, take a quarter of its decay.
@@ -268,7 +268,8 @@ class Kfac:
 
     def _at(self, step: jax.Array) -> Numbers:
         numbers = options.at_step(self._numbers, step)
-        multiple = auto.HEAVY_DAMPING if self._options.default else 1
+        heavy = self._options.default and self._inputs.loss
+        multiple = auto.HEAVY_DAMPING if heavy else 1
         return numbers._replace(damping=multiple * numbers.damping)
 
 

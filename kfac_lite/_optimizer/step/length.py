@@ -32,9 +32,9 @@ def default(
 ) -> Stacks:
     """Returns the default rule's steps, which turn each matrix more than they grow it.
 
-    Steps of a fixed size make a weight grow whether or not the loss gains by it, and each
-    then turns it by less. So the step's part along the weight is replaced by that of the
-    normalised gradient, which is zero unless the loss depends on the weight's size.
+    Steps of a fixed size make a weight grow whether or not the loss gains by it, and
+    each then turns it by less. So the step's part along the weight is replaced by that
+    of the normalised gradient, which is zero unless the loss depends on that size.
     """
     if not directions:
         return []
