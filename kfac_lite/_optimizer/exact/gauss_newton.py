@@ -26,8 +26,8 @@ from kfac_lite.linalg._common import nonzero, safe_sqrt
 # With a learning rate, this is the damping of SPRING's paper.
 _FIXED_DAMPING = 1e-3
 # Without one, these lengths are tried along the step. The damping is divided by the
-# swing if the best is a long one, and else multiplied. A swing of 2, a rule that follows
-# the predicted gain, or no search each costs a digit or more on Poisson's equation.
+# swing if the best is a long one, and else multiplied. A swing of 2, a rule by the
+# predicted gain, or no search each costs a digit or more on Poisson's equation.
 _LENGTHS, _LONG = (1.0, 0.5, 0.25, 0.125), 0.25
 _SWING = 10.0
 
