@@ -94,8 +94,8 @@ def gauss_newton(
         >>> w, x = jnp.zeros(2), jnp.array([[1.0, 0.0], [0.0, 2.0]])
         >>> tx = gauss_newton(loss_fn, x, learning_rate=1.0, damping=1e-6)
         >>> updates, _ = tx.update(jax.grad(loss_fn)(w, x), tx.init(w), w, batch=x)
-        >>> print(updates.round(3))
-        [3. 2.]
+        >>> print(*(f"{x:.3f}" for x in updates))
+        3.000 2.000
     """
     springs = {"momentum": momentum, "norm_constraint": norm_constraint}
     for name, value in springs.items():
