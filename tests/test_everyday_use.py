@@ -286,7 +286,9 @@ def test_an_injected_weight_decay_needs_params():
 def test_a_step_is_exported_with_a_symbolic_batch_size(name):
     def loss_fn(p, x):
         x = jax.lax.conv(x[:, None], p["conv"], (1,), "SAME").reshape(-1, 5)
-        return loss(p, jax.nn.standardize(x, 0))
+        # Equinox's layers are mapped like this, which puts the batch's axis last.
+        layer = jax.vmap(lambda x: p["w"].T @ x + p["b"])
+        return losses.l2_loss(layer(jax.nn.standardize(x, 0))).mean()
 
     params, more = PARAMS | {"conv": normal(2, 1, 3)}, {"estimator": "per_class"}
     tx = make(name, loss_fn, **more)

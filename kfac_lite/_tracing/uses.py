@@ -259,7 +259,9 @@ def _bias_layout(addition: Use, use: Use, product: Product) -> layout.Layout | N
     pairs = digits.pair(got[0].flat, bias.flat)
     if pairs is None:
         return None
-    pairs.sort(key=lambda digit: -digit[1])
+    # Symbolic strides cannot be compared, but each is a multiple of the shorter ones.
+    strides = [stride for _, stride, _ in pairs if stride != 0]
+    pairs.sort(key=lambda digit: -sum(digit[1] % x == 0 for x in strides))
     if digits.merge((n, stride) for n, stride, _ in pairs) != want[0].flat:
         return None
     axes = digits.regroup(tuple((n, stride) for n, _, stride in pairs), rows.shape)
