@@ -41,5 +41,7 @@ def test_a_documented_command_takes_its_flags(command, request):
     if name == "examples.nnx":
         request.getfixturevalue("nnx")
     module = importlib.import_module(name)
-    given = commands.run(module, *arguments, main=lambda: list(flags.FLAGS))
+    given = []
+    if hasattr(module, "define_flags"):
+        given = commands.run(module, *arguments, main=lambda: list(flags.FLAGS))
     assert {x[2:].split("=")[0] for x in arguments} <= set(given)
