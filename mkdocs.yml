@@ -56,9 +56,7 @@ nav:
       - mathematics.md
       - benchmarks.md
       - Results on a GPU: results/full/results.md
-      - With fewer changes: results/interfaces/results.md
-      - Small batches on a CPU: results/small-batch/results.md
-      - Costs on a CPU: results/small/results.md
+      - Science: results/science/results.md
   - Reference:
       - api.md
       - api-utilities.md
