@@ -56,7 +56,7 @@ nav:
       - mathematics.md
       - benchmarks.md
       - Results on a GPU: results/full/results.md
-      - Science: results/science/results.md
+      - Results in science: results/science/results.md
   - Reference:
       - api.md
       - api-utilities.md
