@@ -69,8 +69,6 @@ def _check_or_create(path: Path, settings: dict[str, Any]) -> None:
         files.write_whole(file, manifest.encode())
         return
 
-        return
-
     try:
         stored, wanted = json.loads(file.read_bytes()), json.loads(manifest)
         version = stored["format"]

@@ -77,7 +77,7 @@ def test_races_reach_their_targets_and_join_one_record(tmp_path, monkeypatch):
     program = Program(lambda seed, values: jnp.zeros(()), lambda n: n + 1)
     entrants = {"tuned": Entrant(None, 10, {"x": 1.0}), "free": Entrant(None, 99, {})}
     targets = {"a twentieth": 1 / 20}
-    problem = Problem("", targets, entrants, lambda _: program, lambda n: 1 / float(n))
+    problem = Problem(targets, entrants, lambda _: program, lambda n: 1 / float(n))
     monkeypatch.setitem(science.PROBLEMS, "toy", lambda size: problem)
     flags = "--problems=toy", f"--output={tmp_path}"
     for name in entrants:

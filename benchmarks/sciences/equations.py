@@ -85,7 +85,6 @@ def load(name: str, size: str, widths: tuple[int, ...] = ()) -> Problem:
             "lbfgs": entrant(lambda _: optax.lbfgs(memory_size=50), 30_000, False),
         }
     return Problem(
-        "decimal logarithm of the relative L2 error",
         {} if widths else {f"{x:.0e}": math.log10(x) for x in TARGETS[name]},
         entrants,
         program,

@@ -59,8 +59,7 @@ def load(size: str, width: int = 0) -> Problem:
             _kfac_jax, learning_rate=0.1, damping=1e-3, norm=1e-3
         )
     targets = {} if width else {"chemical accuracy": vmc.CHEMICAL_ACCURACY}
-    metric = "energy above the exact one, in hartree"
-    return Problem(metric, targets, entrants, program, score)
+    return Problem(targets, entrants, program, score)
 
 
 def _precise(function: Any) -> Any:

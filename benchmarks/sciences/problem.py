@@ -44,12 +44,11 @@ class Problem:
     """Something to solve to a given accuracy.
 
     Attributes:
-        metric: What `score` makes of the last carry. Lower is better.
+        score: Judges the last carry. Lower is better.
         targets: Scores by their labels, the easiest first. With none, a step is only
             timed.
     """
 
-    metric: str
     targets: Mapping[str, float]
     entrants: Mapping[str, Entrant]
     program: Callable[[Entrant], Program]

@@ -28,6 +28,7 @@ from kfac_lite._tracing.layers import Layer
 from kfac_lite._tracing.loss import Call
 from kfac_lite._tracing.model import Model
 from kfac_lite._tracing.records import Mark, Use
+from kfac_lite.linalg._common import places_by_key
 
 # A mark whose predictions all interact gets a backward pass for each, up to this many.
 _MOST_PASSES_ALONE = 16
@@ -182,7 +183,7 @@ class _Passes:
             for x in layer.uses
         }
         # The number of each example's residual in each pass.
-        self._residuals = _table(
+        self._residuals = places_by_key(
             np.broadcast_to(found.examples[..., None], found.mark.shape).ravel()
         )
 
@@ -300,7 +301,7 @@ class _Passes:
         g = jnp.moveaxis(g, [i + 1 for i in rows], range(len(rows))).reshape(
             own.size, len(g), *shape
         )
-        g = _take(g, _table(own.ravel(), len(self._residuals))).sum(1)
+        g = _take(g, places_by_key(own.ravel(), len(self._residuals))).sum(1)
         return jax.lax.collapse(g.swapaxes(0, 1), 0, 2)
 
     def _cut(
@@ -445,17 +446,6 @@ def _row_owners(use: Use, found: Independence) -> np.ndarray | None:
     return np.broadcast_to(own, sizes).ravel()
 
 
-def _table(keys: np.ndarray, count: int = 0) -> np.ndarray:
-    """Returns a row for each key from 0, with the places that hold it and then -1."""
-    places = np.flatnonzero(keys >= 0)
-    counts = np.bincount(keys[places], minlength=count)
-    table = np.full((len(counts), max(counts.max(), 1)), -1, np.int32)
-    table[np.arange(table.shape[1]) < counts[:, None]] = places[
-        np.argsort(keys[places], kind="stable")
-    ]
-    return table
-
-
 def _take(x: Array, table: np.ndarray) -> Array:
     """Returns the entries of `x` that a table lists, and zeros for its -1."""
     if np.array_equal(table.ravel(), np.arange(len(x))):
@@ -465,7 +455,7 @@ def _take(x: Array, table: np.ndarray) -> Array:
 
 def _by_residual(pieces: Sequence[_Piece], count: int) -> Places:
     arrays, residuals, functions = zip(*pieces)
-    table = _table(np.concatenate(residuals), count)
+    table = places_by_key(np.concatenate(residuals), count)
     return Places(
         tuple(_take(jnp.concatenate(x), table) for x in zip(*arrays)), functions[0]
     )

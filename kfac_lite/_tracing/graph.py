@@ -13,6 +13,7 @@ from kfac_lite import _likelihoods
 from kfac_lite._tracing import jaxprs, low_rank, maps, mixed, uses, views
 from kfac_lite._tracing.jaxprs import Site, is_float, shape_of
 from kfac_lite._tracing.maps import Map, Recipe
+from kfac_lite._tracing.parameters import is_key
 from kfac_lite._tracing.records import Mark, Node, Product, Stray, Use, ancestors
 from kfac_lite._tracing.views import View
 
@@ -48,8 +49,7 @@ _MAX_PRODUCTS = 4  # Bounds the work along a residual stream.
 def constant_node(value: Any) -> Node:
     """Returns the node for a literal, or for an array that the loss closes over."""
     node = Node(data=np.ndim(value) > 0, recipe=Recipe(constant=value))
-    is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
-    if not (node.data or is_key or isinstance(value, jax.core.Tracer)):
+    if not (node.data or is_key(value) or isinstance(value, jax.core.Tracer)):
         node.constant = _number(value)
     return node
 

@@ -75,7 +75,7 @@ class Independence:
                 if not isinstance(var, Literal) and (
                     is_float(var) or "custom" in inside
                 ):
-                    known[var] = owners.merged(known[var], x) if var in known else x
+                    _merge(known, {var: x})
 
         add(jaxpr.outvars, given)
         for i, eqn in reversed(list(enumerate(jaxpr.eqns))):

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
+from kfac_lite._tracing.parameters import is_key
+
 # An equation's address: its index, after those of the equations and branches around it.
 Site = tuple[int, ...]
 
@@ -120,6 +122,6 @@ def bind(eqn: JaxprEqn, values: Sequence[Any]) -> list[Any]:
 
 def digest(constant: Any) -> bytes:
     """Returns a hash of a constant's entries."""
-    if jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key):
+    if is_key(constant):
         constant = jax.random.key_data(constant)
     return hashlib.sha256(np.asarray(constant).tobytes()).digest()

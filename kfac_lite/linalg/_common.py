@@ -68,6 +68,19 @@ def end_to_end(counts: Sequence[int]) -> list[slice]:
     return [slice(end - count, end) for count, end in zip(counts, ends)]
 
 
+def places_by_key(keys: np.ndarray, count: int = 0) -> np.ndarray:
+    """Returns a row for each key from 0, with the places that hold it and then -1.
+
+    There are at least `count` rows. Negative keys are left out.
+    """
+    places = np.flatnonzero(keys >= 0)
+    counts = np.bincount(keys[places], minlength=count)
+    table = np.full((len(counts), max(counts.max(), 1)), -1, np.int32)
+    order = np.argsort(keys[places], kind="stable")
+    table[np.arange(table.shape[1]) < counts[:, None]] = places[order]
+    return table
+
+
 def pad(x: Array, shape: Sequence[int]) -> Array:
     """Extends the axes after the first with zeros."""
     if x.shape[1:] == tuple(shape):

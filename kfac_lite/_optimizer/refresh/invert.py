@@ -94,12 +94,10 @@ def measured_width(plan: Plan, block: Block, axis: int) -> int:
     return min(factor.size, factor.width or factor.size)
 
 
-def _solve(
-    inverse: str, power: float, symmetric: bool, x: Array, *numbers: Any
-) -> Array:
+def _solve(inverse: str, symmetric: bool, x: Array, *numbers: Any) -> Array:
     padding, scale, damping = numbers
     x = kronecker.with_ones(x * kronecker.each(scale, x), padding)
-    return solvers.root(inverse, power, symmetric, x, damping)
+    return solvers.root(inverse, symmetric, x, damping)
 
 
 def _identity(like: Array) -> Array:

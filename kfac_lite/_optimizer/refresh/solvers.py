@@ -1,4 +1,4 @@
-"""Raises a stack of damped factors to a power, by the method that `inverse` names."""
+"""Takes the inverse square roots of damped factors, by the method `inverse` names."""
 
 import functools
 from typing import Any
@@ -11,37 +11,27 @@ from kfac_lite import linalg
 from kfac_lite.linalg._common import pseudo_power, wants_full_precision
 
 
-def root(
-    inverse: str, power: float, symmetric: bool, x: Array, damping: Array
-) -> Array:
-    """Returns R, which is ``(x + damping I) ** power``, or NaN where that fails.
+def root(inverse: str, symmetric: bool, x: Array, damping: Array) -> Array:
+    """Returns R, which is ``(x + damping I) ** -0.5``, or NaN where that fails.
 
     Unless it must be `symmetric`, any matrix with the same ``RᵀR`` will do.
     """
     if x.ndim == 2:
-        return pseudo_power(x.real + damping[:, None], power).astype(x.dtype)
-    by_eigh = functools.partial(linalg.power, exponent=power)
-    by_products = functools.partial(_by_products, power)
+        return pseudo_power(x.real + damping[:, None], -0.5).astype(x.dtype)
+    by_eigh = functools.partial(linalg.power, exponent=-0.5)
     # Each method has what a CPU runs, and what an accelerator does.
-    exact: Any = by_eigh, by_eigh
-    if power == -0.5 and not symmetric:
-        exact = linalg.inverse_cholesky, linalg.inverse_cholesky
-    elif power == -0.5:
+    exact: Any = linalg.inverse_cholesky, linalg.inverse_cholesky
+    if symmetric:
         exact = by_eigh, functools.partial(linalg.inverse_root, method="newton_schulz")
     # A GPU runs a step of matrix products alone without waiting for the host.
     cpu, other = {
         "cholesky": exact,
-        "newton_schulz": (by_products, by_products),
-        "auto": (exact[0], by_products),
+        "newton_schulz": (_quick_root, _quick_root),
+        "auto": (exact[0], _quick_root),
     }.get(inverse, (by_eigh, by_eigh))
     return jax.lax.platform_dependent(
         cpu=lambda: cpu(x, damping=damping), default=lambda: other(x, damping=damping)
     )
-
-
-def _by_products(power: float, x: Array, damping: Array) -> Array:
-    half = _quick_root(x, damping)
-    return half if power == -0.5 else half @ _quick_root(half, 0 * damping)
 
 
 def _quick_root(x: Array, damping: Array) -> Array:

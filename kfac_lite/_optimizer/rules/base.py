@@ -18,7 +18,7 @@ class Direction(NamedTuple):
 
     Attributes:
         name: What `describe` calls it.
-        powers: One for each factor. A factor whose power is 0 is not stored.
+        powers: -1, -½ or 0 for each factor. One whose power is 0 is not stored.
         iterations: How many Newton-Schulz iterations make up `polar`, if any do.
         whitened: Whether `polar` is taken where P has whitened the momentum, so that
             ``Pᵀ`` follows. Only ``PᵀP`` matters then, and P need not be symmetric.

@@ -1,4 +1,4 @@
-"""All the factors of a model, as one array for each size and power.
+"""All the factors of a model, as one array for each size and kind of root.
 
 A number for each factor is an entry of one vector. A factor that is split into diagonal
 blocks has one such number, and a matrix in its array for each of its pieces.
@@ -18,7 +18,14 @@ from kfac_lite._blocks import kronecker
 from kfac_lite._blocks.base import Block, Factor, Factors
 from kfac_lite._optimizer.stacks.devices import Devices
 from kfac_lite._optimizer.stacks.groups import Group
-from kfac_lite.linalg._common import adjoint, end_to_end, join, matmul, pad
+from kfac_lite.linalg._common import (
+    adjoint,
+    end_to_end,
+    join,
+    matmul,
+    pad,
+    places_by_key,
+)
 
 # Up to these sizes, a call costs more to compile and to launch than its arithmetic
 # does. So smaller matrices are padded to share one, as are those of nearly equal sizes.
@@ -39,15 +46,13 @@ class _Side(NamedTuple):
         return self.factor.width or self.factor.size
 
     @property
-    def root(self) -> tuple[float, bool]:
-        """The power that is solved for, and whether it must be symmetric.
+    def symmetric(self) -> bool:
+        """Whether the inverse square root that is solved for must be symmetric.
 
         An inverse is ``RᵀR`` for any root R, so it shares the call of one that whitens.
         """
-        squared = self.power == -1
-        return -0.5 if squared else self.power, not (
-            squared or self.group.direction.whitened
-        )
+        assert self.power in (-1, -0.5), "No solver gives another power."
+        return self.power != -1 and not self.group.direction.whitened
 
     @property
     def length(self) -> int:
@@ -100,7 +105,7 @@ class FactorStacks:
     def solve(
         self, solver: Callable[..., Array], stacks: Sequence[Array], *vectors: Array
     ) -> list[Array]:
-        """Has each device apply ``solver(power, symmetric, stack, padding, *vectors)``.
+        """Has each device apply ``solver(symmetric, stack, padding, *vectors)``.
 
         `padding` says which entries of each diagonal lie past their factor's size.
         """
@@ -108,7 +113,7 @@ class FactorStacks:
         sizes = np.concatenate([*map(_sizes, self._sides)])
         spans, results = end_to_end([len(x) for x in stacks]), []
         for (side, *_), x, span in zip(self._calls, stacks, spans):
-            own = functools.partial(solver, *side.root)
+            own = functools.partial(solver, side.symmetric)
             padding = jnp.arange(side.width)[None] >= sizes[span, None]
             numbers = [v[span].astype(x.real.dtype) for v in vectors]
             results.append(self._devices.map_factors(own, x, padding, *numbers))
@@ -137,14 +142,10 @@ def gathered(values: Array, owners: np.ndarray, fill: Any, count: int = 0) -> Ar
 
     Reducing those rows is repeatable on a GPU, as a scatter is not.
     """
-    order, counts = (
-        np.argsort(owners, kind="stable"),
-        np.bincount(owners, minlength=count),
-    )
-    if np.array_equal(owners, np.arange(len(counts))):
+    table = places_by_key(owners, count)
+    if np.array_equal(owners, np.arange(len(table))):
         return values[:, None]
-    table = np.full((len(counts), counts.max()), len(owners), np.int32)
-    table[np.arange(counts.max()) < counts[:, None]] = order
+    table[table < 0] = len(owners)
     return jnp.append(values, jnp.full(1, fill, values.dtype))[table]
 
 
@@ -154,7 +155,7 @@ def _calls(sides: Sequence[_Side]) -> list[list[_Side]]:
     calls: dict[Any, list[list[_Side]]] = collections.defaultdict(list)
     for side in sorted(sides, key=lambda side: -side.width):
         group = side.group
-        own = calls[side.root, group.dtype, side.factor.diagonal]
+        own = calls[side.symmetric, group.dtype, side.factor.diagonal]
         if own and own[-1][0].width <= max(small, _NEARLY_EQUAL * side.width):
             own[-1].append(side)
         else:
