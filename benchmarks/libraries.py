@@ -12,6 +12,7 @@ import re
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.experimental.compilation_cache import compilation_cache
+
+from benchmarks import _leads, _search
+from benchmarks._optimizers import Knob
 
 PAGE = Path(__file__).parents[1] / "docs" / "libraries.md"
 RACES = "TrainState", "NNX", "NumPyro", "flowjax", "Optimistix", "diffrax", "NetKet"
@@ -100,6 +104,17 @@ def forget_programs(folder: str) -> None:
     compilation_cache.set_cache_dir(tempfile.mkdtemp(dir=folder))
 
 
+def tune(attempt: Callable[..., Run]) -> dict[float, Run]:
+    """Returns a run for each rate that the league's search asks for."""
+    knobs = {"rate": Knob(START, RATES)}
+    search, runs = _search.Search(1, {"rate": START}, knobs), {}
+    records: list[_leads.Run] = []
+    while trial := search.next_trial(records):
+        made = runs[trial.values["rate"]] = attempt(**trial.values)
+        records.append(trial._asdict() | {"score": made.loss, "seconds": made.seconds})
+    return runs
+
+
 def race(library: str, folder: str) -> None:
     setup, recipe = blocks(library)[:2]
     target = -math.inf  # Adam's loss, once it has run.
@@ -108,26 +123,18 @@ def race(library: str, folder: str) -> None:
         code = re.sub(r"tx = kfac_lite\.kfac\([^,]+, (.*)\)", line, recipe)
         attempt = functools.partial(run, setup, code, decayed=decayed)
         forget_programs(folder)
-        runs, rate = {START: attempt(rate=START)}, START
-        compiling = runs[rate].compiling
-        while True:
-            if rate in (RATES[0], RATES[-1]):
-                raise RuntimeError(f"{name}'s best rate in {library} is at the edge.")
-            around = RATES[RATES.index(rate) - 1 :][:3]
-            if not (untried := [x for x in around if x not in runs]):
-                break
-            runs |= {x: attempt(rate=x) for x in untried}
-            rate = min(runs, key=lambda x: runs[x].loss)
+        runs = tune(attempt)
+        rate, compiling = min(runs, key=lambda x: runs[x].loss), runs[START].compiling
+        if rate in (RATES[0], RATES[-1]):
+            raise RuntimeError(f"{name}'s best rate in {library} is at the edge.")
         # The first run's time includes what the library does once in a process.
         best = attempt(rate=rate) if rate == START else runs[rate]
         losses = ", ".join(f"{x:g}: {runs[x].loss:.5g}" for x in sorted(runs))
         print(f"{library}, {name}: losses by rate are {losses}")
-        report(f"{library}, {name} at {rate:g}", best._replace(compiling=compiling))
+        label = f"{library}, {name} at {rate:g}"
+        report(label, best, compiling)
         for share in SHARES if best.loss <= target else ():
-            short = attempt(share, rate=rate)
-            report(
-                f"{library}, {name} at {rate:g}", short._replace(compiling=compiling)
-            )
+            report(label, short := attempt(share, rate=rate), compiling)
             if short.loss > target:
                 break
         target = best.loss
@@ -142,14 +149,13 @@ def race_reconfiguration(folder: str) -> None:
         for name, recipe in recipes.items():
             forget_programs(folder)
             compiling = run(wider, recipe, 0.01).compiling
-            result = run(wider, recipe, 0.5)._replace(compiling=compiling)
-            report(f"SR, alpha={alpha}, {name}", result)
+            report(f"SR, alpha={alpha}, {name}", run(wider, recipe, 0.5), compiling)
 
 
-def report(label: str, run: Run) -> None:
+def report(label: str, run: Run, compiling: float) -> None:
     print(
         f"{label}: {run.loss:.5g} after {run.steps} steps and {run.seconds:.2f} s, "
-        f"besides {run.compiling:.1f} s to compile",
+        f"besides {compiling:.1f} s to compile",
         flush=True,
     )
 

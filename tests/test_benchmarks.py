@@ -28,6 +28,7 @@ from benchmarks import (
     compilation,
     growth,
     jobs,
+    libraries,
     prepare,
     race,
     report,
@@ -91,6 +92,11 @@ def test_a_search_surrounds_the_best_rate(rate):
     rates = {run["values"]["learning_rate"] for run in search(bowl(rate))}
     assert rates >= {rate / 2, rate, rate * 2}
     assert len(search(bowl(0.01))) == 3
+
+
+def test_a_librarys_rate_is_searched_along_the_pages_grid():
+    runs = libraries.tune(lambda rate: libraries.Run(bowl(3e-3)(1, rate), 1, 1.0, 0.0))
+    assert list(runs) == [3e-2, 1e-2, 3e-3, 1e-3]
 
 
 def test_a_search_backs_away_from_divergence():

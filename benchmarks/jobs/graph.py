@@ -8,11 +8,7 @@ import numpy as np
 from jax import Array
 
 from benchmarks.jobs import _data, _recipes
-from benchmarks.jobs.job import (
-    Job,
-    Paths,
-    half_precision,
-)
+from benchmarks.jobs.job import Job, Paths, half_precision
 
 
 class SchNet(nn.Module):
