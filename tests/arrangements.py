@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import toys
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import kfac_lite
@@ -126,21 +126,33 @@ def with_pmap(level):
     return parallel.first(run(step, *start, lambda b: jax.tree.map(local_rows, b)))
 
 
-def on_an_example(seed, mapped):
+def on_an_example(seed, way, devices=None):
     """Returns the factors that a step with no `batch=` finds on each local device."""
-    options = {"estimator": "per_class", "axis_name": "data" if mapped else None}
+
+    def loss_fn(params, batch):
+        noise = jax.random.normal(batch["key"], batch["x"].shape)
+        x = batch["x"] * batch["kept"] + batch["deviation"] * noise
+        return toys.loss_at(3)(params, batch | {"x": x})
+
     example, params = toys.make_batch(seed=seed), toys.make_params()
-    tx = kfac_lite.scale_by_kfac(toys.loss_at(3), example, **options)
+    example |= {"key": jax.random.key(seed), "deviation": seed + 0.5}
+    example |= {"kept": example["x"] > -1}
+    axis = "data" if way == "pmap" else None
+    tx = kfac_lite.scale_by_kfac(
+        loss_fn, example, estimator="per_class", axis_name=axis
+    )
 
     def factors(params):
         return tx.update(params, tx.init(params), params)[1].estimates.factors
 
-    if mapped:
+    if way == "pmap":
         found = jax.pmap(factors, "data")(parallel.replicate(params))
     else:
-        replicated = NamedSharding(make_mesh(), P())
-        params = put(params, replicated.mesh, P())
-        found = jax.jit(factors, out_shardings=replicated)(params)
+        kind = AxisType.Explicit if way == "explicit" else AxisType.Auto
+        mesh = Mesh(devices or jax.devices(), "data", axis_types=(kind,))
+        if way != "eager":
+            factors = jax.jit(factors, out_shardings=NamedSharding(mesh, P()))
+        found = factors(put(params, mesh, P()))
     shards = zip(*(x.addressable_shards for x in jax.tree.leaves(found)))
     return np.stack([toys.flat([x.data for x in own]) for own in shards])
 

@@ -1,5 +1,6 @@
 """Trains on two devices, beside another process that does, and saves the parameters."""
 
+import functools
 import sys
 from pathlib import Path
 
@@ -30,10 +31,13 @@ def main():
         runs[f"{level} jit"] = run
     for name, (params, _) in runs.items():
         results[name] = toys.flat(multihost_utils.process_allgather(params, tiled=True))
+    example = functools.partial(arrangements.on_an_example, int(index))
     for way in ("jit", "pmap"):
-        results[f"example {way}"] = arrangements.on_an_example(
-            int(index), way == "pmap"
-        )
+        results[f"example {way}"] = example(way)
+    for way in ("jit", "explicit", "eager"):
+        results[f"example {way}, one device of each"] = example(way, jax.devices()[::2])
+    if index == "1":  # It must not wait for the other.
+        results["example alone"] = example("jit", jax.local_devices())
     np.savez(Path(folder) / f"{index}.npz", **results)
 
 

@@ -100,7 +100,7 @@ class Inputs:
                 "cannot stand in. Give the optimizer a real batch of your data as "
                 f"`example_batch`, or {_GIVE_BATCH}"
             )
-        return Call(loss, whole, self.example.values(_sharding.mesh_of(params)))
+        return Call(loss, whole, self.example.values(params))
 
     def _model(self, params: PyTree, full_params: PyTree) -> tuple[Loss, PyTree]:
         """Returns the loss, and all the arrays of the model that it takes."""
