@@ -89,6 +89,23 @@ def test_thinning_leaves_a_head_after_pooling_all_its_rows(pooled):
     assert head == 256 if pooled else subsample.ENOUGH_ROWS <= head == first < 256 * 100
 
 
+def test_a_loss_that_takes_one_size_is_measured_whole():
+    w, x = jnp.eye(2), normal(6400, 2)
+
+    def rows(refusal):
+        def loss_fn(w, x):
+            if len(x) != 6400:
+                raise refusal
+            return losses.l2_loss(x @ w).mean()
+
+        tx = kfac_lite.scale_by_kfac(loss_fn, x)
+        return jax.jit(lambda: tx.update(w, tx.init(w), w, batch=x)[1].estimates.rows)()
+
+    assert rows(TypeError) == 6400
+    with pytest.raises(OSError, match="on a smaller batch"):
+        rows(OSError)
+
+
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize("frozen", ["w", "b"])
 def test_a_frozen_parameter_stays_where_it_is(name, frozen):

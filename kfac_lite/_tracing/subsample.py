@@ -1,7 +1,6 @@
 """Takes statistics from one example in every n, where every layer has rows to spare."""
 
 import dataclasses
-import logging
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.errors import FlaxError
 from jax import Array
 
 from kfac_lite import _sharding, parallel
@@ -19,6 +19,8 @@ from kfac_lite._tracing.records import Use
 ENOUGH_ROWS = 3000
 # What is kept still divides among this many devices, whatever their actual number.
 _EXAMPLES_MULTIPLE = 8
+# JAX, Chex, Einops and Flax raise these for an array of a size that they cannot take.
+_WRONG_SIZE = TypeError, ValueError, IndexError, AssertionError, RuntimeError, FlaxError
 
 
 def scramble(x: Array) -> Array:
@@ -93,7 +95,8 @@ def choose(
 
     Nothing says that a batch's leading axis holds independent examples: it may be
     time, or the nodes of a graph. So the loss is traced again on the thinned batch,
-    and must come out as the same layers on fewer rows.
+    and must come out as the same layers on fewer rows. Only that trace can show whether
+    a loss takes another size at all, so an error about a size is one of its answers.
 
     Args:
         model: The loss on the whole batch.
@@ -107,10 +110,14 @@ def choose(
         return model, 1
     try:
         thinned = retrace(Thinning(jnp.uint32(0), ()).batch(batch, stride))
-    except Exception:
-        # The same loss has just been traced, so this is how it refuses another size.
-        logging.getLogger("kfac_lite").info("The batch is not thinned.", exc_info=True)
+    except _WRONG_SIZE:
         return model, 1
+    except Exception as error:
+        error.add_note(
+            "`loss_fn` raised this on a smaller batch, which would do for K-FAC's "
+            "statistics. If it takes only one size, have it raise a `ValueError`."
+        )
+        raise
     same = _outline(thinned) == _outline(model)
     fewer = _fewest_rows(thinned) * stride == _fewest_rows(model)
     return (thinned, stride) if same and fewer else (model, 1)
