@@ -117,6 +117,7 @@ class Graph:
         for i, eqn in enumerate(jaxpr.eqns):
             name, at, nodes = jaxprs.kind(eqn), (*site, i), [*map(read, eqn.invars)]
             self.couplings += _couplings(eqn)
+            recipes = _recipes(eqn, nodes)
             if mark := mark_of(eqn):
                 outputs = [self._mark(eqn, nodes[0], at, lengths, *mark)]
             elif (body := jaxprs.called(eqn)) is not None:
@@ -130,10 +131,11 @@ class Graph:
             elif any(map(jaxprs.is_reference, (*eqn.invars, *eqn.outvars))):
                 outputs = self._reference(eqn, nodes)
             elif whole := mixed.unsplit(eqn, makers):
-                outputs = self._mixed(eqn, nodes, at, whole, [*map(read, whole.invars)])
+                operands = [*map(read, whole.invars)]
+                outputs = self._mixed(eqn, nodes, at, recipes, whole, operands)
             else:
-                outputs = self._primitive(eqn, nodes, at)
-            for node, recipe in zip(outputs, _recipes(eqn, nodes)):
+                outputs = self._primitive(eqn, nodes, at, recipes)
+            for node, recipe in zip(outputs, recipes):
                 node.recipe = node.recipe or recipe
             env.update(zip(eqn.outvars, outputs, strict=True))
         return [*map(read, jaxpr.outvars)]
@@ -262,6 +264,7 @@ class Graph:
         eqn: JaxprEqn,
         parts: list[Node],
         site: Site,
+        recipes: list[Recipe],
         whole: JaxprEqn,
         nodes: list[Node],
     ) -> list[Node]:
@@ -269,12 +272,14 @@ class Graph:
         found = _follow(whole, nodes, [node.view for node in nodes])
         if view := found[0] if found else _complex(whole, nodes):
             return [Node(view=view)]
-        (result,) = self._primitive(eqn, parts, site)
-        mapped = self._mapped(whole, nodes, _recipes(eqn, parts))
+        (result,) = self._primitive(eqn, parts, site, recipes)
+        mapped = self._mapped(whole, nodes, recipes)
         result.mapped, result.constant = next(iter(mapped), None), _fold(whole, nodes)
         return [result]
 
-    def _primitive(self, eqn: JaxprEqn, nodes: list[Node], site: Site) -> list[Node]:
+    def _primitive(
+        self, eqn: JaxprEqn, nodes: list[Node], site: Site, recipes: list[Recipe]
+    ) -> list[Node]:
         name, data = jaxprs.kind(eqn), any(node.data for node in nodes)
         self.hidden_mark |= any(map(mark_of, jaxprs.nested(eqn)))
         if name == "stop_gradient" or not any(map(is_float, eqn.outvars)):
@@ -307,9 +312,7 @@ class Graph:
         outputs = [result]
         if len(eqn.outvars) != 1:
             outputs = [Node([result] * is_float(x), data=data) for x in eqn.outvars]
-        for output, mapped in zip(
-            outputs, self._mapped(eqn, nodes, _recipes(eqn, nodes))
-        ):
+        for output, mapped in zip(outputs, self._mapped(eqn, nodes, recipes)):
             output.mapped = mapped
         return outputs
 
