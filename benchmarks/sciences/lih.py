@@ -132,6 +132,7 @@ def _spring(problem: vmc.Problem, values: Values) -> tuple[Any, vmc.Update]:
         )
         longest = values["norm"] ** 0.5 / jnp.linalg.norm(direction)
         length = jnp.minimum(rate(values)(state[1]), longest)
-        return unravel(flat + length * direction), (direction, state[1] + 1)
+        params = optax.tree.add_scale(params, length, unravel(direction))
+        return params, (direction, state[1] + 1)
 
     return init, update

@@ -6,7 +6,6 @@ Where there are many places, it is cheaper to multiply the two gradients out fir
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -35,53 +34,46 @@ class Part:
     """One block's part of the Jacobian.
 
     Attributes:
-        arrays: Those of its `Places`, whose functions are `functions`.
-        moves: For each of its leaves, 1, or 0 if that is frozen.
+        moves: For each leaf, 1, or 0 if that is frozen.
         pull: For a mapped kernel, as in `mapped.pullback`.
     """
 
     block: Block = dataclasses.field(metadata={"static": True})
-    functions: tuple[Callable[..., Any], ...] = dataclasses.field(
-        metadata={"static": True}
-    )
-    arrays: list[tuple[Array, ...]]
+    sources: list[Places]
     moves: dict[int, Array]
     pull: Any
 
-    @classmethod
-    def of(
-        cls,
-        block: Block,
-        places: Sequence[Places],
-        moves: Mapping[int, Array],
-        pull: Any,
-    ) -> "Part":
-        arrays, functions = zip(*places)
-        return cls(
-            block, functions, list(arrays), {i: moves[i] for i in block.leaves}, pull
-        )
-
-    def rows(self, tile: Callable[[Array], Array]) -> tuple[Array, Array]:
-        """Returns a and g for a tile, as ``(residuals, stack, places, n)``."""
+    def rows(self) -> tuple[Array, Array]:
+        """Returns a and g, as ``(residuals, stack, places, n)``."""
 
         def joined(*each: Array) -> Array:
             return jnp.concatenate(
                 [jax.lax.collapse(x.swapaxes(1, 2), 2, 4) for x in each], 2
             )
 
-        each = zip(self.functions, self.arrays)
-        a, g = map(joined, *(jax.vmap(jax.vmap(f))(*map(tile, x)) for f, x in each))
-        block, moves = self.block, self.moves
-        is_kernel = jnp.arange(a.shape[-1]) < block.inputs
-        return a * jnp.where(is_kernel, moves[block.leaf], moves[block.leaves[-1]]), g
+        each = (jax.vmap(jax.vmap(x.rows))(*x.arrays) for x in self.sources)
+        a, g = map(joined, *each)
+        return a, g
 
-    def gradients(
-        self, tile: Callable[[Array], Array], shapes: Mapping[int, Any]
-    ) -> dict[int, Array]:
-        """Returns a tile's rows of the Jacobian, by leaf."""
+    def pairs(self, other: "Part") -> Array:
+        """Returns ``Σ (a · a')(g · g')`` between the residuals of two tiles."""
+
+        def products(x: Array, y: Array) -> Array:
+            # With the places outermost, the sum over them reads whole matrices.
+            x, y = (jax.lax.collapse(jnp.moveaxis(z, 0, 2), 1, 3) for z in (x, y))
+            return matmul(x, y.conj().mT)
+
+        (a, g), block = self.rows(), self.block
+        size, _, places, inputs = a.shape
+        kernel, bias = self.moves[block.leaf], self.moves[block.leaves[-1]]
+        a *= jnp.where(jnp.arange(inputs) < block.inputs, kernel, bias)
+        a, g = map(products, (a, g), other.rows())
+        return (a * g).real.reshape(-1, places, size, places, size).sum((0, 1, 3))
+
+    def gradients(self, shapes: Mapping[int, Any]) -> dict[int, Array]:
+        """Returns the rows of the Jacobian, by leaf."""
         if self.block.kernel is None:
-            total = tile(self.arrays[0][0]).sum(1)
-            return {self.block.leaf: (total * self.moves[self.block.leaf]).conj()}
+            return {self.block.leaf: self.sources[0].arrays[0].sum(1).conj()}
 
         def leaves(a: Array, g: Array) -> dict[int, Array]:
             x = _outer(a, g).conj()
@@ -91,17 +83,14 @@ class Part:
             )
             return found
 
-        # Without the barrier, each entry of J would gather its own rows again.
-        return jax.vmap(leaves)(*jax.lax.optimization_barrier(self.rows(tile)))
+        return jax.vmap(leaves)(*self.rows())
 
     @functools.cached_property
     def places(self) -> int:
         """How many rows of a and g each residual has."""
-        return (
-            1
-            if self.block.kernel is None
-            else jax.eval_shape(lambda x: x.rows(lambda y: y[:1]), self)[0].shape[2]
-        )
+        if self.block.kernel is None:
+            return 1
+        return jax.eval_shape(Part.rows, self)[0].shape[2]
 
     @property
     def factored(self) -> bool:
@@ -115,42 +104,50 @@ class Part:
 
 
 def jacobian_of(parts: Sequence[Part], shapes: Mapping[int, Any]) -> Array | None:
-    """Returns J itself if it is one device's only tile, and else None."""
-    count = _count(parts)
+    """Returns J itself if it is no larger than a pair of tiles, on one device."""
     if _devices(parts, ()) > 1 or any(x.factored for x in parts):
         return None
-    if _tile_size(count, 1, count, parts) < count:
-        return None
-    return _gradients(parts, lambda x: x, shapes)
+    small = _count(parts) * _entries(parts) <= 2 * _TILE_ENTRIES
+    return _gradients(parts, shapes) if small else None
+
+
+def of_rows(x: Array) -> Array:
+    """Returns ``x xᵀ``. If that is large, one of its quarters is a mirror image."""
+    if len(x) < _TILE_ROWS:
+        return matmul(x, x.T)
+    top, bottom = jnp.split(x, [len(x) // 2])
+    left = matmul(x, top.T)
+    return jnp.hstack(
+        [left, jnp.vstack([left[len(top) :].T, matmul(bottom, bottom.T)])]
+    )
 
 
 def of_residuals(
     parts: Sequence[Part], shapes: Mapping[int, Any], axes: Any, dtype: Any
 ) -> Array:
     """Returns ``J Jᵀ``."""
-    count, devices = _count(parts), _devices(parts, axes)
-    places = max([1, *(x.places for x in parts if x.factored)])
-    size = _tile_size(
-        count, devices, _TILE_ROWS // places, [x for x in parts if not x.factored]
-    )
+    count = _count(parts)
+    factored = [x for x in parts if x.factored]
+    whole = [x for x in parts if not x.factored]
+    most = _TILE_ROWS // max([1, *(x.places for x in factored)])
+    size = _tile_size(count, _devices(parts, axes), most, whole)
     tiles = -(-count // size)
 
-    def add(parts: Sequence[Part], total: Array, pair: Array) -> Array:
-        left, right = (functools.partial(_tile, size, i) for i in pair)
+    def add(given: Any, total: Array, pair: Array) -> Array:
+        (left, x), (right, y) = ([_tile(each, size, i) for each in given] for i in pair)
         tile = jnp.zeros((size, size), dtype)
-        if whole := [x for x in parts if not x.factored]:
-            x, y = (_gradients(whole, each, shapes) for each in (left, right))
-            tile += matmul(x, (x if tiles == 1 else y).T)
-        for part in (x for x in parts if x.factored):
-            tile += _pairs(part.rows(left), part.rows(right))
-        total = jax.lax.dynamic_update_slice(total, tile, pair * size)
-        return jax.lax.dynamic_update_slice(total, tile.T, pair[::-1] * size)
+        if whole:
+            tile += matmul(_gradients(x, shapes), _gradients(y, shapes).T)
+        for one, other in zip(left, right):
+            tile += one.pairs(other)
+        if tiles > 1:
+            total = jax.lax.dynamic_update_slice(total, tile.T, pair[::-1] * size)
+        return jax.lax.dynamic_update_slice(total, tile, pair * size)
 
-    pairs = np.array(
-        [*itertools.combinations_with_replacement(range(tiles), 2)], np.int32
-    )
+    pairs = np.array(np.triu_indices(tiles), np.int32).T
+    given = _padded(factored, size), _padded(whole, size)
     zeros = jax.ShapeDtypeStruct((tiles * size,) * 2, dtype)
-    return _sum_over(add, _padded(parts, size), pairs, zeros, axes)[:count, :count]
+    return _sum_over(add, given, pairs, zeros, axes)[:count, :count]
 
 
 def of_parameters(
@@ -159,20 +156,17 @@ def of_parameters(
     """Returns ``Jᵀ [J, beside]``, with the parameters in the order of `shapes`."""
     count = _count(parts)
     size = _tile_size(count, _devices(parts, axes), _TILE_ROWS, parts)
-    width = jax.eval_shape(
-        lambda x: _gradients(x, lambda y: y[:1], shapes), parts
-    ).shape[1]
+    width = jax.eval_shape(lambda x: _gradients(x, shapes), parts).shape[1]
 
     def add(given: Any, total: Array, number: Array) -> Array:
-        tile = functools.partial(_tile, size, number)
-        rows = _gradients(given[0], tile, shapes).astype(total.dtype)
-        return total + matmul(rows.T, jnp.hstack([rows, tile(given[1])]))
+        rows = _gradients(_tile(given[0], size, number), shapes).astype(total.dtype)
+        more = jax.lax.dynamic_slice_in_dim(given[1], number * size, size)
+        return total + matmul(rows.T, jnp.hstack([rows, more]))
 
     given = _padded(parts, size), jnp.pad(beside, [(0, -count % size), (0, 0)])
+    tiles = np.arange(-(-count // size), dtype=np.int32)
     zeros = jax.ShapeDtypeStruct((width, width + beside.shape[1]), beside.dtype)
-    return _sum_over(
-        add, given, np.arange(-(-count // size), dtype=np.int32), zeros, axes
-    )
+    return _sum_over(add, given, tiles, zeros, axes)
 
 
 def _outer(a: Array, g: Array) -> Array:
@@ -183,59 +177,49 @@ def _outer(a: Array, g: Array) -> Array:
     return functools.reduce(jnp.add, each)
 
 
-def _pairs(left: Sequence[Array], right: Sequence[Array]) -> Array:
-    """Returns ``Σ (a · a')(g · g')`` between the residuals of two tiles."""
-
-    def products(x: Array, y: Array) -> Array:
-        # With the places outermost, the sum over them reads whole matrices.
-        x, y = (jax.lax.collapse(jnp.moveaxis(z, 0, 2), 1, 3) for z in (x, y))
-        return matmul(x, y.conj().mT)
-
-    (a, g), (size, _, places, _) = map(products, left, right), left[0].shape
-    return (a * g).real.reshape(-1, places, size, places, size).sum((0, 1, 3))
-
-
 def _count(parts: Sequence[Part]) -> int:
-    return len(parts[0].arrays[0][0])
+    return len(parts[0].sources[0].arrays[0])
 
 
 def _devices(parts: Sequence[Part], axes: Sequence[Hashable]) -> int:
+    if axes:
+        return parallel.sum(1, axes)
     mesh = _sharding.mesh_of(parts)
-    return (
-        parallel.sum(1, axes)
-        if axes
-        else mesh.size
-        if mesh and not mesh.manual_axes
-        else 1
-    )
+    return mesh.size if mesh and not mesh.manual_axes else 1
+
+
+def _entries(parts: Sequence[Part]) -> int:
+    """Counts the numbers that it takes to build one row of J."""
+    rows = (x.places * x.block.stack * sum(x.block.dims) for x in parts)
+    return sum(rows) + sum(x.block.size for x in parts)
 
 
 def _tile_size(count: int, devices: int, most: int, whole: Sequence[Part]) -> int:
-    entries = sum(
-        x.block.size + x.places * x.block.stack * sum(x.block.dims) for x in whole
-    )
-    tiles = max(
-        -(-count // max(min(most, _TILE_ENTRIES // max(entries, 1)), 1)), devices
-    )
-    return -(-count // tiles)
+    most = max(min(most, _TILE_ENTRIES // max(_entries(whole), 1)), 1)
+    return math.ceil(count / max(math.ceil(count / most), devices))
 
 
-def _tile(size: int, number: Array, x: Array) -> Array:
-    return jax.lax.dynamic_slice_in_dim(x, number * size, size)
+def _tile(parts: Sequence[Part], size: int, number: Array) -> list[Part]:
+    return _mapped(
+        lambda x: jax.lax.dynamic_slice_in_dim(x, number * size, size), parts
+    )
 
 
 def _padded(parts: Sequence[Part], size: int) -> list[Part]:
-    def pad(x: Array) -> Array:
-        return jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
+    return _mapped(
+        lambda x: jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1)), parts
+    )
 
-    return [dataclasses.replace(x, arrays=jax.tree.map(pad, x.arrays)) for x in parts]
+
+def _mapped(f: Callable[[Array], Array], parts: Sequence[Part]) -> list[Part]:
+    return [dataclasses.replace(x, sources=jax.tree.map(f, x.sources)) for x in parts]
 
 
-def _gradients(parts: Sequence[Part], tile: Any, shapes: Mapping[int, Any]) -> Array:
+def _gradients(parts: Sequence[Part], shapes: Mapping[int, Any]) -> Array:
     leaves: dict[int, Array] = {}
     for part in parts:
-        for i, x in part.gradients(tile, shapes).items():
-            leaves[i] = leaves[i] + x if i in leaves else x
+        for i, x in part.gradients(shapes).items():
+            leaves[i] = leaves.get(i, 0) + x * part.moves[i]
     return jax.vmap(jacobian.flatten)([leaves[i] for i in shapes if i in leaves])
 
 
@@ -249,8 +233,6 @@ def _sum_over(
         zeros = _sharding.vary(
             jnp.zeros(like.shape, like.dtype), _sharding.checked(axes)
         )
-        if len(tasks) == devices == 1:
-            return add(given, zeros, tasks[0])
 
         def one(i: Array, total: Array) -> Array:
             return add(given, total, jnp.asarray(tasks)[first + i * devices])
@@ -261,10 +243,8 @@ def _sum_over(
     mesh = _sharding.mesh_of(given)
     if axes or not mesh or mesh.manual_axes:
         return own_share(given, axes)
-    on_device, whole = (
-        functools.partial(own_share, axes=mesh.axis_names),
-        PartitionSpec(),
-    )
+    on_device = functools.partial(own_share, axes=mesh.axis_names)
+    whole = PartitionSpec()
     return jax.shard_map(
         on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
     )(given)

@@ -34,7 +34,9 @@ from kfac_lite.linalg._common import places_by_key
 _MOST_PASSES_ALONE = 16
 
 
-class Places(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Places:
     """Where each residual uses a layer.
 
     Attributes:
@@ -44,15 +46,16 @@ class Places(NamedTuple):
     """
 
     arrays: tuple[Array, ...]
-    rows: Callable[..., Any] | None
+    rows: Any = dataclasses.field(metadata={"static": True})
 
 
 class _Piece(NamedTuple):
     """Some places in any order, with the number of each one's residual or else -1."""
 
+    block: Block
+    rows: Callable[..., Any] | None
     arrays: tuple[Array, ...]
     residuals: np.ndarray
-    rows: Callable[..., Any] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,16 +122,18 @@ class Structure:
         self, inputs: Sequence[Array], roots: Sequence[Array], axes: Sequence[Hashable]
     ) -> dict[Block, list[Places]]:
         """Runs the backward passes. `roots` are as in `likelihood.root_weights`."""
-        alike: dict[tuple[Block, Any], list[_Piece]] = collections.defaultdict(list)
-        start = 0
+        alike, start = collections.defaultdict(list), 0
         for found, root in zip(self.found, roots):
-            for block, piece in _Passes(self, found, inputs, axes).pieces(root):
-                numbers = np.where(piece.residuals < 0, -1, piece.residuals + start)
-                alike[block, piece.rows].append(piece._replace(residuals=numbers))
+            for x in _Passes(self, found, inputs, axes).pieces(root):
+                numbers = np.where(x.residuals < 0, -1, x.residuals + start)
+                alike[x.block, x.rows].append((numbers, *x.arrays))
             start += math.prod(found.mark.shape)
         places = collections.defaultdict(list)
-        for (block, _), pieces in alike.items():
-            places[block].append(_by_residual(pieces, self.residuals))
+        for (block, rows), pieces in alike.items():
+            residuals, *arrays = zip(*pieces)
+            table = places_by_key(np.concatenate(residuals), self.residuals)
+            taken = tuple(_take(jnp.concatenate(x), table) for x in arrays)
+            places[block].append(Places(taken, rows))
         return places
 
     def moved_by_sums(
@@ -160,38 +165,25 @@ class Structure:
         return push
 
 
+@dataclasses.dataclass
 class _Passes:
     """One mark's backward passes, each of which takes one residual of every example."""
 
-    def __init__(
-        self,
-        structure: Structure,
-        found: Independence,
-        inputs: Sequence[Array],
-        axes: Sequence[Hashable],
-    ) -> None:
-        self._structure, self._found, self._inputs, self._axes = (
-            structure,
-            found,
-            inputs,
-            axes,
-        )
-        self._uses = {
-            x: block
-            for block, layer in structure.layers.items()
-            if block.kernel
-            for x in layer.uses
-        }
-        # The number of each example's residual in each pass.
-        self._residuals = places_by_key(
-            np.broadcast_to(found.examples[..., None], found.mark.shape).ravel()
-        )
+    _structure: Structure
+    _found: Independence
+    _inputs: Sequence[Array]
+    _axes: Sequence[Hashable]
 
-    def pieces(self, root: Array) -> Iterator[tuple[Block, _Piece]]:
-        found, uses = (
-            self._found,
-            [x for x in self._uses if x.site in self._found.results],
-        )
+    def __post_init__(self) -> None:
+        layers, found = self._structure.layers.items(), self._found
+        self._uses = {use: x for x, layer in layers if x.kernel for use in layer.uses}
+        examples = np.broadcast_to(found.examples[..., None], found.mark.shape)
+        # The number of each example's residual in each pass.
+        self._residuals = places_by_key(examples.ravel())
+
+    def pieces(self, root: Array) -> Iterator[_Piece]:
+        found = self._found
+        uses = [x for x in self._uses if x.site in found.results]
         probes = {
             x: _zeros(y.shape, y.dtype, self._axes)
             for x, y in self._structure.sums.items()
@@ -207,24 +199,18 @@ class _Passes:
             return z, [*operands.values()]
 
         z, pull, operands = jax.vjp(predict, [*probes.values()], has_aux=True)
-        passes = np.empty(z.size, np.int32)
-        passes[self._residuals[self._residuals >= 0]] = np.nonzero(
-            self._residuals >= 0
-        )[1]
+        wide = likelihood.widen(z)
 
         def one(number: Array) -> list[Array]:
-            wide = likelihood.widen(z)
-            chosen = jnp.zeros_like(wide) + (passes.reshape(z.shape) == number)
-            return pull(
-                likelihood.weigh(root, found.mark.likelihood.root(wide, chosen)).astype(
-                    z.dtype
-                )
-            )[0]
+            chosen = jnp.zeros_like(wide) + (passes == number)
+            cotangent = likelihood.weigh(root, found.mark.likelihood.root(wide, chosen))
+            return pull(cotangent.astype(z.dtype))[0]
 
+        passes, filled = np.empty(z.shape, np.int32), self._residuals >= 0
+        passes.flat[self._residuals[filled]] = np.nonzero(filled)[1]
         cotangents = jax.vmap(one)(jnp.arange(self._residuals.shape[1]))
-        operands, g = (
-            dict(zip(probes, _sharding.replicated(x))) for x in (operands, cotangents)
-        )
+        operands = dict(zip(probes, _sharding.replicated(operands)))
+        g = dict(zip(probes, _sharding.replicated(cotangents)))
         # Repeats of one product share their inputs, so their cotangents can be added.
         alike = collections.defaultdict(list)
         for use in uses:
@@ -241,9 +227,7 @@ class _Passes:
             yield self._cut(use, operands[at], total, residuals)
         yield from self._common_pieces(g)
 
-    def _common_pieces(
-        self, g: Mapping[Watch, Array]
-    ) -> Iterator[tuple[Block, _Piece]]:
+    def _common_pieces(self, g: Mapping[Watch, Array]) -> Iterator[_Piece]:
         """Takes each residual's cotangent on through what all examples share."""
         found, layers = self._found, self._structure.layers
         sources = [self._structure.common[at] for at in found.entries]
@@ -275,18 +259,12 @@ class _Passes:
         ]
         cotangents, gradients = _sharding.replicated(jax.vmap(pull)(each))
         residuals = self._residuals.T.reshape(-1, 1)
+        by_site = dict(zip(probes, zip(operands, cotangents)))
         for use in uses:
-            i = list(probes).index(Watch(use.site))
-            yield self._cut(use, operands[i], cotangents[i], residuals)
+            yield self._cut(use, *by_site[Watch(use.site)], residuals)
         for block in whole:
-            yield (
-                block,
-                _Piece(
-                    (gradients[block.leaf].astype(block.dtype),),
-                    residuals.ravel(),
-                    None,
-                ),
-            )
+            gradient = gradients[block.leaf].astype(block.dtype)
+            yield _Piece(block, None, (gradient,), residuals.ravel())
 
     def _by_example(self, site: Site, operand: int, eqn: Any, g: Array) -> Array:
         """Sums a broadcast operand's cotangent, for each pass and then each example."""
@@ -304,9 +282,7 @@ class _Passes:
         g = _take(g, places_by_key(own.ravel(), len(self._residuals))).sum(1)
         return jax.lax.collapse(g.swapaxes(0, 1), 0, 2)
 
-    def _cut(
-        self, use: Use, operands: Any, g: Array, residuals: np.ndarray
-    ) -> tuple[Block, _Piece]:
+    def _cut(self, use: Use, operands: Any, g: Array, residuals: np.ndarray) -> _Piece:
         """Makes a place of each row in each pass, or of each image of a convolution."""
         block: Any = self._uses[use]
         other, turns = operands[1 - use.operand], self._found.turns.get(use.site, {})
@@ -332,14 +308,12 @@ class _Passes:
             """Maps the axes ``(passes, *turns, groups, rows)`` to (places, stack)."""
             order = [0, *again, len(turns) + 2, *stack, len(turns) + 1]
             x = x.transpose(*order, *range(len(order), x.ndim))
-            return jax.lax.collapse(
-                jax.lax.collapse(x, len(again) + 2, len(order)), 0, len(again) + 2
-            )
+            places = math.prod(x.shape[: len(again) + 2])
+            return x.reshape(places, -1, *x.shape[len(order) :])
 
         arrays = tuple(map(arranged, jax.vmap(cut, (None, 0))(other, g)))
-        return block, _Piece(
-            arrays, np.tile(residuals, len(arrays[0]) // residuals.size).ravel(), rows
-        )
+        repeated = np.tile(residuals, len(arrays[0]) // residuals.size)
+        return _Piece(block, rows, arrays, repeated.ravel())
 
     def _probe(self, site: Site, eqn: Any, operand: int | None = None) -> Array:
         typed = eqn.outvars[0] if operand is None else eqn.invars[operand]
@@ -450,12 +424,6 @@ def _take(x: Array, table: np.ndarray) -> Array:
     """Returns the entries of `x` that a table lists, and zeros for its -1."""
     if np.array_equal(table.ravel(), np.arange(len(x))):
         return x.reshape(*table.shape, *x.shape[1:])
-    return x.at[table].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
-def _by_residual(pieces: Sequence[_Piece], count: int) -> Places:
-    arrays, residuals, functions = zip(*pieces)
-    table = places_by_key(np.concatenate(residuals), count)
-    return Places(
-        tuple(_take(jnp.concatenate(x), table) for x in zip(*arrays)), functions[0]
-    )
+    taken = x.at[table].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    # Without the barrier, each entry of J would gather its own rows again.
+    return jax.lax.optimization_barrier(taken)

@@ -120,8 +120,9 @@ def _step(
     state: ExactState,
     gradient: Leaves,
     last: Leaves,
-    ok: Array,
 ) -> tuple[Leaves, Leaves, ExactState]:
+    finite = jnp.stack([jnp.isfinite(x).all() for x in gradient.values()]).all()
+    ok = finite & state.readable
     refresh = functools.partial(_refresh, plan, Statistics(plan, call, repeated=False))
     state = _sharding.automatic(refresh, numbers, state, gradient, call, ok, like=state)
     slopes = effective.slopes(plan, call)
@@ -149,7 +150,7 @@ def _step(
     factor = objective.damping_factor(change, predicted, _DAMPING_DECAY)
     relative = state.damping * jnp.where(ok & jnp.isfinite(predicted), factor, 1)
     relative = relative.clip(_LEAST_DAMPING[jnp.finfo(plan.dtype).bits], _MOST_DAMPING)
-    state = state.with_damping(relative.astype(plan.dtype))
+    state = state.with_damping(relative.astype(plan.dtype)).counted(ok)
     return objective.conclude(
         state, step, last, ok, (change <= 0) & jnp.isfinite(predicted)
     )

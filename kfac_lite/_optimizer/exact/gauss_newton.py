@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from kfac_lite import parallel
+from kfac_lite import _sharding, parallel
+from kfac_lite._curvature import jacobian
 from kfac_lite._optimizer import options
 from kfac_lite._optimizer.exact.control import Objective
 from kfac_lite._optimizer.exact.quadratic import Quadratic, dot
@@ -132,20 +134,19 @@ def _step(
     state: ExactState,
     gradient: Leaves,
     last: Leaves,
-    ok: Array,
 ) -> tuple[Leaves, Leaves, ExactState]:
     check_size(plan, call, parallel.sum(1, plan.options.axes))
     model = Quadratic(plan, call)
-    system = System(plan, call, model, {i: (x != 0).any() for i, x in gradient.items()})
-    size = jnp.trace(system.matrix)
+    finite, moves = _inspect(gradient)
+    ok, system = finite & state.readable, System(plan, call, model, moves)
+    size = system.matrix.diagonal().sum()
     # Rounding moves the eigenvalues by about this much. At a thousandth of it some
     # factorisations fail, and a thousand times more costs a digit.
     least = jnp.finfo(size.dtype).eps * size
 
     if numbers.learning_rate is not None:
         damping = jnp.asarray(numbers.damping, plan.dtype)
-        step, direction = _spring(system, numbers, damping, gradient, last)
-        solved = jnp.isfinite(dot(direction, direction))
+        step, direction, solved = _spring(system, numbers, damping, gradient, last)
         step = {i: jnp.where(ok & solved, x, 0) for i, x in step.items()}
         last, after = optax.tree.where(ok & solved, direction, last), damping
     else:
@@ -175,26 +176,35 @@ def _step(
     after = jnp.where(
         usable & jnp.isfinite(after), after.astype(plan.dtype), state.damping
     )
-    return (
-        step,
-        last,
-        state.with_damping(after)._replace(estimates=estimates, rounded_steps=rounded),
-    )
+    state = state._replace(estimates=estimates, rounded_steps=rounded)
+    return step, last, state.with_damping(after).counted(ok)
+
+
+def _inspect(gradient: Leaves) -> tuple[Array, Leaves]:
+    """Returns whether the gradient is finite, and for each leaf whether it is not 0.
+
+    One pass over all the leaves spares an accelerator a kernel for each.
+    """
+    flat = jacobian.flatten(_sharding.replicated([*gradient.values()]))
+    ends = np.cumsum([0, *map(jacobian.real_size, gradient.values())])
+    counts = jnp.cumulative_sum(flat != 0, include_initial=True)[ends]
+    return jnp.isfinite(flat).all(), dict(zip(gradient, jnp.diff(counts) > 0))
 
 
 def _spring(
     system: System, numbers: _Numbers, damping: Array, gradient: Leaves, last: Leaves
-) -> tuple[Leaves, Leaves]:
-    """Returns the step, and its direction."""
+) -> tuple[Leaves, Leaves, Array]:
+    """Returns the step, its direction, and whether that is finite."""
     momentum = 0 if numbers.momentum is None else numbers.momentum
     direction = system.solve(
         gradient, optax.tree.scale(damping * momentum, last), damping
     )
-    rate = numbers.learning_rate
+    rate, square = numbers.learning_rate, jnp.sum(system.flat(direction) ** 2)
     if numbers.norm_constraint is not None:
-        length = nonzero(safe_sqrt(dot(direction, direction)))
-        rate = jnp.minimum(rate, numbers.norm_constraint**0.5 / length)
-    return optax.tree.scale(-rate, direction), direction
+        rate = jnp.minimum(
+            rate, numbers.norm_constraint**0.5 / nonzero(safe_sqrt(square))
+        )
+    return optax.tree.scale(-rate, direction), direction, jnp.isfinite(square)
 
 
 def _search(

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
 
 from kfac_lite import _sharding
 from kfac_lite._optimizer import inputs, options
@@ -23,11 +22,10 @@ from kfac_lite._tracing.loss import Call
 from kfac_lite._tracing.parameters import PyTree
 from kfac_lite.linalg._common import usual_promotion
 
-# Maps the plan, the call, the numbers, the state, the gradient, the last step and
-# whether the gradient is finite, to the step, the step to remember and the new state.
+# Maps the plan, the call, the numbers, the state, the gradient and the last step, to
+# the step, the step to remember and the new state.
 Step = Callable[
-    [Plan, Call, Any, ExactState, Leaves, Leaves, Array],
-    tuple[Leaves, Leaves, ExactState],
+    [Plan, Call, Any, ExactState, Leaves, Leaves], tuple[Leaves, Leaves, ExactState]
 ]
 
 
@@ -100,11 +98,7 @@ def _update(
         i: _sharding.reshard_like(jnp.asarray(given[i], x.dtype), x)
         for i, x in last.items()
     }
-    ok = (
-        jnp.stack([jnp.isfinite(x).all() for x in gradient.values()]).all()
-        & state.readable
-    )
-    taken, last, state = step(plan, call, numbers, state, gradient, last, ok)
+    taken, last, state = step(plan, call, numbers, state, gradient, last)
     taken = jax.tree.map(_sharding.reshard_like, taken, given)
-    state = state.counted(ok)._replace(last_update=plan.tree(last, state.last_update))
+    state = state._replace(last_update=plan.tree(last, state.last_update))
     return plan.tree(taken, grads), state

@@ -3,18 +3,18 @@
 With J for the Jacobian of the residuals, ``(JᵀJ + λ)⁻¹ Jᵀ r = Jᵀ (J Jᵀ + λ)⁻¹ r``.
 """
 
-import functools
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.scipy.linalg import cho_factor, cho_solve
 
-from kfac_lite import _blocks, _sharding, linalg, parallel
+from kfac_lite import _blocks, _sharding, parallel
 from kfac_lite._curvature import gram, jacobian, mapped
 from kfac_lite._curvature.jacobian import Structure
 from kfac_lite._optimizer.exact.quadratic import Quadratic
@@ -22,7 +22,7 @@ from kfac_lite._optimizer.plan.table import Plan
 from kfac_lite._optimizer.stacks.groups import Leaves
 from kfac_lite._tracing.jaxprs import shape_of, unpack
 from kfac_lite._tracing.loss import Call
-from kfac_lite.linalg._common import matmul, nonzero
+from kfac_lite.linalg._common import add_diagonal, matmul, nonzero
 
 # The matrix, its damped copy and its Cholesky factor may all be alive at once.
 _COPIES = 3
@@ -60,9 +60,7 @@ class System:
         matrix: ``J Jᵀ`` or ``JᵀJ``.
     """
 
-    def __init__(
-        self, plan: Plan, call: Call, model: Quadratic, moves: Mapping[int, Array]
-    ) -> None:
+    def __init__(self, plan: Plan, call: Call, model: Quadratic, moves: Leaves) -> None:
         assert plan.model is not None
         self._plan, self._model, self._moves = plan, model, moves
         self._axes = plan.options.axes
@@ -71,53 +69,55 @@ class System:
         self._devices = parallel.sum(1, self._axes)
 
         self._parts = []
-        for block, places in structure.places(
-            model.inputs, model.roots, self._axes
-        ).items():
-            places = [x._replace(arrays=self._gathered(x.arrays)) for x in places]
+        places = structure.places(model.inputs, model.roots, self._axes)
+        for block, own in places.items():
             through = structure.layers[block].map
             pull = through and _sharding.replicated(
                 mapped.pullback(block, through, model.inputs)
             )
-            self._parts.append(gram.Part.of(block, places, moves, pull))
-        own = sorted({i for part in self._parts for i in part.block.leaves})
-        self._with_rows, self._plain = own, structure.plain
+            self._parts.append(gram.Part(block, self._gathered(own), moves, pull))
+        with_rows = sorted({i for block in places for i in block.leaves})
+        self._shapes = {i: plan.shapes[i] for i in with_rows}
         self._like = {
             i: jax.ShapeDtypeStruct(plan.shapes[i], _blocks.wide_dtype(model.inputs[i]))
-            for i in dict.fromkeys([*own, *structure.plain, *plan.shapes])
+            for i in dict.fromkeys([*with_rows, *structure.plain, *plan.shapes])
         }
         self._residuals = self._devices * structure.residuals
         self._of_residuals = self._residuals <= self._size(self._like)
         self._jacobian: Array | None = None
         self._jacobian = j = self._small_jacobian()
         if j is not None:
-            self.matrix = matmul(j, j.T) if self._of_residuals else matmul(j.T, j)
+            self.matrix = gram.of_rows(j if self._of_residuals else j.T)
         else:
             self.matrix = self._gram() if self._of_residuals else self._gauss_newton()
 
     def solve(self, gradient: Leaves, more: Leaves, damping: Array) -> Leaves:
         """Returns ``(JᵀJ + λ)⁻¹ (gradient + more)``, or NaN if factorising fails."""
-        g, rest = (self._flat(x) for x in (gradient, more))
+        g, rest = (self.flat(x) for x in (gradient, more))
+        # The matrix is symmetric, and its transpose has the layout that LAPACK wants.
+        factor = cho_factor(add_diagonal(self.matrix, damping).T, lower=True)
         if not self._of_residuals:
-            found = linalg.solve(self.matrix, g + rest, damping)
+            found = cho_solve(factor, g + rest)
         else:
             # Woodbury's identity cancels badly at a small damping. So as much of the
             # gradient as can be is written as Jᵀ r, and only the rest goes through it.
             r = self._joined(self._model.residuals)
             pulled = self._pull(r)
-            unit = nonzero(jnp.abs(pulled).max())
-            share = matmul(g / unit, pulled / unit) / nonzero(
-                jnp.sum((pulled / unit) ** 2)
-            )
+            share = jnp.sum(g * jnp.sign(pulled)) / nonzero(jnp.abs(pulled).sum())
             rest = (g - share * pulled + rest) / damping
-            weights = linalg.solve(self.matrix, share * r - self._push(rest), damping)
+            weights = cho_solve(factor, share * r - self._push(rest))
             found = self._pull(weights) + rest
         leaves = self._leaves(found, self._like)
         return {i: _sharding.reshard_like(leaves[i], x) for i, x in gradient.items()}
 
+    def flat(self, x: Leaves, leaves: Collection[int] | None = None) -> Array:
+        """Returns a vector over these leaves or over all, with 0 for frozen ones."""
+        own = [x[i] * self._moves[i] for i in leaves or self._like]
+        return jacobian.flatten(_sharding.replicated(own)).astype(self._plan.dtype)
+
     def _small_jacobian(self) -> Array | None:
         """Returns J if it is small, to spare `solve` its passes through the model."""
-        if self._axes or len(self._with_rows) < len(self._like):
+        if self._axes or len(self._shapes) < len(self._like):
             return None
         if (rows := gram.jacobian_of(self._parts, self._shapes)) is None:
             return None
@@ -132,41 +132,38 @@ class System:
             total = gram.of_residuals(
                 self._parts, self._shapes, self._axes, total.dtype
             )
-        if self._parts and (q := self._shared()).size:
-            # The rows lack what passes through the shared sums, which lies along q. So
-            # they are projected off q, and products with J itself fill that part in.
-            true = self._map(
-                lambda x: self._push(self._pull(x, self._with_rows), self._with_rows),
-                q.T,
-            ).T
-            missing = true - matmul(total, q)
-            missing -= matmul(q, matmul(q.T, missing)) / 2
-            total += matmul(missing, q.T) + matmul(q, missing.T)
-        plain, count = self._plain, self._size(self._plain)
-        if count > self._residuals:
+        plain = self._structure.plain
+        if (count := self._size(plain)) > self._residuals:
             total += self._columns(
                 lambda x: self._push(self._pull(x, plain), plain), self._residuals
             )
         elif count:
-            columns = self._columns(functools.partial(self._push, leaves=plain), count)
-            total += matmul(columns.T, columns)
+            total += gram.of_rows(
+                self._columns(lambda x: self._push(x, plain), count).T
+            )
+        if self._parts and (q := self._shared()).size:
+            # The rows lack what passes through the shared sums, which lies along q. So
+            # they are projected off q, and products with J itself fill that part in.
+            true = self._map(lambda x: self._push(self._pull(x)), q.T).T
+            missing = true - matmul(total, q)
+            missing -= matmul(q, matmul(q.T, missing)) / 2
+            total += matmul(missing, q.T) + matmul(q, missing.T)
         return total
 
     def _gauss_newton(self) -> Array:
-        size, first = self._size(self._like), self._size(self._with_rows)
+        size, first = self._size(self._like), self._size(self._shapes)
         total = jnp.zeros((size, size), self._plan.dtype)
         if self._parts:
             q = self._shared()
             both = gram.of_parameters(self._parts, self._shapes, self._axes, q)
             own, lost = both[:, :first], both[:, first:]
             if q.size:
-                true = self._map(lambda x: self._pull(x, self._with_rows), q.T)
+                true = self._map(self._pull, q.T)[:, :first]
                 own += matmul(true.T, true) - matmul(lost, lost.T)
             total = total.at[:first, :first].set(own)
-        if count := self._size(self._plain):
-            rows = self._columns(
-                lambda x: self._pull(self._push(x, self._plain)), count
-            )
+        plain = self._structure.plain
+        if count := self._size(plain):
+            rows = self._columns(lambda x: self._pull(self._push(x, plain)), count)
             span = slice(first, first + count)
             total = total.at[span].set(rows).at[:, span].set(rows.T)
         return total
@@ -188,7 +185,7 @@ class System:
         """Returns ``J x``, for a vector over these leaves or over all."""
         if self._jacobian is not None:
             return matmul(self._jacobian, x)
-        given = self._leaves(x, self._like if leaves is None else leaves)
+        given = self._leaves(x, leaves or self._like)
         return self._joined(self._model.push(given))
 
     def _pull(self, r: Array, leaves: Collection[int] | None = None) -> Array:
@@ -198,15 +195,7 @@ class System:
         parts = map(
             _sharding.reshard_like, jacobian.unflatten(self._own(r), like), like
         )
-        return self._flat(self._model.pull(list(parts)), leaves)
-
-    def _flat(self, x: Leaves, leaves: Collection[int] | None = None) -> Array:
-        own = (
-            x[i] * self._moves[i] for i in (self._like if leaves is None else leaves)
-        )
-        return jacobian.flatten(_sharding.replicated(list(own))).astype(
-            self._plan.dtype
-        )
+        return self.flat(self._model.pull(list(parts)), leaves)
 
     def _leaves(self, x: Array, leaves: Collection[int]) -> Leaves:
         found = zip(leaves, jacobian.unflatten(x, [self._like[i] for i in leaves]))
@@ -214,10 +203,6 @@ class System:
 
     def _size(self, leaves: Collection[int]) -> int:
         return sum(jacobian.real_size(self._like[i]) for i in leaves)
-
-    @property
-    def _shapes(self) -> dict[int, tuple[int, ...]]:
-        return {i: self._like[i].shape for i in self._with_rows}
 
     def _joined(self, residuals: list[Array]) -> Array:
         own = jacobian.flatten(_sharding.replicated(residuals))
