@@ -151,6 +151,7 @@ def test_a_small_jacobian_gives_the_same_step(name, examples, monkeypatch):
     predict, x = MODELS[name][0], normal(examples, 3)
     params = parameters_of(predict, x)
     monkeypatch.setattr(jacobian, "_MOST_PASSES_ALONE", 0)
+    monkeypatch.setattr(gram, "_TILE_ROWS", 5)
     monkeypatch.delattr(gram, "_sum_over")
     got = step_of(lambda p, x: squares(predict(p, x)), params, x, params)
     want = dense_step(lambda p: predict(p, x), squares, params, params)
@@ -185,7 +186,9 @@ def test_an_activations_derivatives_keep_examples_apart(f, monkeypatch):
     jax.eval_shape(lambda w: tx.update(w, tx.init(w), w, batch=x), w)
 
 
-def test_two_likelihoods_a_prior_and_a_frozen_parameter():
+@pytest.mark.parametrize("factored", [False, True])
+def test_two_likelihoods_a_prior_and_a_frozen_parameter(factored, monkeypatch):
+    monkeypatch.setattr(gram.Part, "factored", factored)
     x, labels = normal(4, 3), jnp.arange(4) % 2
     params = parameters_of(network, x) | {"u": normal(3, 3)}
 
@@ -255,6 +258,31 @@ def test_without_a_rate_the_loss_never_rises_and_ends_at_rounding():
         params, state = step(params, state, x)
         history.append(float(jax.jit(regression)(params, x)))
     assert np.all(np.diff(history) < 1e-30) and history[-1] < 1e-25
+
+
+@pytest.mark.parametrize(
+    ("bend", "length", "factor"),
+    [(0, 1, 0.1), (10, 0.25, 0.1), (33, 0.16, 3), (90, 0.1, 10), (1e4, 0, 10)],
+)
+def test_the_best_length_sets_the_damping(bend, length, factor):
+    def loss_fn(w, x):
+        return losses.l2_loss(w + bend * w**2, x).sum()
+
+    w, x = jnp.zeros(1), jnp.ones(1)
+    tx = kfac_lite.gauss_newton(loss_fn, x, damping=1e-9)
+    updates, state = tx.update(jax.grad(loss_fn)(w, x), tx.init(w), w, batch=x)
+    assert [updates[0], state.damping / 1e-9] == pytest.approx([length, factor])
+
+
+@pytest.mark.parametrize("rate", [None, 0.1])
+def test_a_gradient_that_is_not_finite_is_skipped(rate):
+    x = normal(4, 3)
+    params = parameters_of(network, x)
+    tx = kfac_lite.gauss_newton(regression, x, learning_rate=rate)
+    grads = params | {"b": params["b"].at[1].set(jnp.nan)}
+    updates, state = tx.update(grads, tx.init(params), params, batch=x)
+    assert not toys.flat(updates).any() and toys.is_finite(state)
+    assert (state.step, state.skipped_steps) == (0, 1)
 
 
 def test_it_minimises_what_the_gradients_come_from():

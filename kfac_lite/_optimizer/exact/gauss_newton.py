@@ -27,11 +27,10 @@ from kfac_lite.linalg._common import nonzero, safe_sqrt
 
 # With a learning rate, this is the damping of SPRING's paper.
 _FIXED_DAMPING = 1e-3
-# Without one, these lengths are tried along the step. The damping is divided by the
-# swing if the best is a long one, and else multiplied. A swing of 2, a rule by the
-# predicted gain, or no search each costs a digit or more on Poisson's equation.
-_LENGTHS, _LONG = (1.0, 0.5, 0.25, 0.125), 0.25
-_SWING = 10.0
+# Without one, these lengths are tried along the step, and the best says what to
+# multiply the damping by. Short steps at a low damping fit the hard directions while
+# the loss is still large. Left until it is small, they take many more steps.
+_FACTORS = {1.0: 0.1, 0.63: 0.1, 0.4: 0.1, 0.25: 0.1, 0.16: 3.0, 0.1: 10.0}
 
 
 class _Numbers(NamedTuple):
@@ -68,11 +67,12 @@ def gauss_newton(
     grows with the cube of that number, and memory with its square. `update` needs
     ``params`` and ``batch=``.
 
-    **Without a learning rate** there is nothing to tune. $\eta$ is the best of 1, ½, ¼
-    and ⅛, and a step that would raise the loss is rejected. $\lambda$ falls tenfold
-    after a step of at least ¼, and otherwise rises tenfold. A gradient that is not that
-    of `loss_fn` is followed as in `adaptive_kfac`. Use float64 for more than three or
-    four digits: `diagnostics` says when rounding limits the step.
+    **Without a learning rate** there is nothing to tune. $\eta$ is the best of six
+    lengths from 1 to 0.1, and a step that would raise the loss is rejected. $\lambda$
+    falls tenfold after a step of at least ¼, and otherwise rises three to ten times. A
+    gradient that is not that of `loss_fn` is followed as in `adaptive_kfac`. Use
+    float64 for more than three or four digits: `diagnostics` says when rounding limits
+    the step.
 
     **With one**, $\lambda$ is fixed, and this is stochastic reconfiguration (MinSR).
     With `momentum` it is SPRING (Goldshlager, Abrahamsen and Lin, 2024), whose
@@ -153,12 +153,11 @@ def _step(
         objective = Objective.of(model, gradient, last, state)
         damping = jnp.where(state.damping > 0, state.damping, size / len(system.matrix))
         damping = jnp.maximum(damping, least)
-        step, length, predicted = _search(
+        step, accepted, factor, predicted = _search(
             system, objective, nonzero(damping + objective.excess_curvature)
         )
         solved = jnp.isfinite(predicted)
-        step, last, state = objective.conclude(state, step, last, ok, length > 0)
-        factor = jnp.where(length >= _LONG, 1 / _SWING, _SWING)
+        step, last, state = objective.conclude(state, step, last, ok, accepted)
         after = jnp.where(objective.is_hidden(predicted), damping, damping * factor)
 
     usable = ok & jnp.isfinite(size)
@@ -209,16 +208,17 @@ def _spring(
 
 def _search(
     system: System, objective: Objective, damping: Array
-) -> tuple[Leaves, Array, Array]:
-    """Returns the best step, its length (0 if uphill), and the predicted change."""
+) -> tuple[Leaves, Array, Array, Array]:
+    """Returns the best step, if it is downhill, its factor and the predicted change."""
     gradient = objective.gradient
     direction = system.solve(gradient, optax.tree.zeros_like(gradient), damping)
 
     def along(length: Array) -> Leaves:
         return {i: -length.astype(x.dtype) * x for i, x in direction.items()}
 
-    lengths = jnp.array(_LENGTHS, damping.dtype)
+    lengths, factors = jnp.array([*_FACTORS.items()], damping.dtype).T
     changes = jax.vmap(lambda x: objective.change(along(x)))(lengths)
     changes = jnp.where(jnp.isnan(changes), jnp.inf, changes)
-    best = lengths[changes.argmin()]
-    return along(best), best * (changes.min() <= 0), -dot(gradient, direction) / 2
+    best, accepted = changes.argmin(), changes.min() <= 0
+    factor = jnp.where(accepted, factors[best], factors[-1])
+    return along(lengths[best]), accepted, factor, -dot(gradient, direction) / 2
