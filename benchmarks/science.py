@@ -70,7 +70,8 @@ class Runner:
         self._program = problem.program(self.entrant)
         carry = self.start(1, 0, self.entrant.start)
         began = time.perf_counter()
-        self._step = jax.jit(self._program.step).lower(carry).compile()
+        step = jax.jit(self._program.step, donate_argnums=0)
+        self._step = step.lower(carry).compile()
         self.compile_seconds = time.perf_counter() - began
 
     def __str__(self) -> str:

@@ -66,12 +66,9 @@ def load(name: str, size: str, widths: tuple[int, ...] = ()) -> Problem:
         "gauss_newton": entrant(lambda _: kfac_lite.gauss_newton(*loss), 10_000),
         "jacobian": Entrant(functools.partial(_by_hand, problem, 4), 10_000, {}),
     }
-    if widths:
-        plain = Entrant(functools.partial(_by_hand, problem, 1), 0, {})
-        entrants["plain_jacobian"] = plain
-        if max(widths) > 512:  # The Jacobian would not fit.
-            entrants = {"gauss_newton": entrants["gauss_newton"]}
-    else:
+    if max(config.widths) > 512:  # The Jacobian would not fit.
+        del entrants["jacobian"]
+    if not widths:
         entrants |= {
             "adaptive_kfac": entrant(
                 lambda _: kfac_lite.adaptive_kfac(*loss, cg_iterations=16),
