@@ -192,8 +192,7 @@ class Curvature:
 
     def eigenvalues(self) -> Array:
         """Returns all the eigenvalues in one flat array, ascending."""
-        values = [spectrum.values.ravel() for spectrum in self._counted().values()]
-        return jnp.sort(jnp.concatenate(values))
+        return _eigenvalues(self, self._spectra())
 
     def diagonal(self) -> Any:
         """Returns the diagonal of $C$, shaped like the parameters."""
@@ -201,19 +200,11 @@ class Curvature:
 
     def trace(self) -> Array:
         r"""Returns $\operatorname{tr} C$."""
-        total = jnp.zeros(())
-        for block in self._space.blocks:
-            if block.name in self._maps or block.name in self._eigenbases:
-                diagonal = self._diagonal(block)
-                total += (diagonal.real + diagonal.imag).sum()
-            else:
-                traces = map(kronecker.trace, self._factors[block.name].values())
-                total += _counting(block) * jnp.sum(math.prod(traces))
-        return total
+        return _trace(self)
 
     def logdet(self, damping: Any) -> Array:
         r"""Returns $\log\det(C + \lambda I)$, which is −inf if it is singular."""
-        return _logdet(self._counted(), self._space.dampings(damping))
+        return _logdet(self, self._spectra(), self._space.dampings(damping))
 
     def sample(self, key: Array, damping: Any) -> Any:
         r"""Draws from $\mathcal N(0, (C + \lambda I)^{-1})$."""
@@ -285,15 +276,6 @@ class Curvature:
                 [kronecker.diagonal(factors[x.name]) for x in block.factors]
             )
         return found * (1 + 1j) if _counting(block) == 2 else found
-
-    def _counted(self) -> dict[str, Spectrum]:
-        """Returns each block's eigenvalues, as often as the matrix has them."""
-        spectra, found = self._spectra(), {}
-        for block in self._space.blocks:
-            count = 1 if block.name in self._maps else _counting(block)
-            _, *arrays = _spectrum_of(self, block, spectra)
-            found[block.name] = Spectrum({}, *(x.repeat(count, 0) for x in arrays))
-        return found
 
     def _spectra(self) -> dict[str, Spectrum]:
         kept = vars(self)
@@ -394,9 +376,41 @@ def _spectrum_of(curvature: Curvature, block: Block, spectra: Any) -> Spectrum:
     return spectra[block.name]
 
 
+def _counted(curvature: Curvature, spectra: Any) -> dict[str, Spectrum]:
+    """Returns each block's eigenvalues, as often as the matrix has them."""
+    found = {}
+    for block in curvature._space.blocks:
+        count = 1 if block.name in curvature._maps else _counting(block)
+        _, *arrays = _spectrum_of(curvature, block, spectra)
+        found[block.name] = Spectrum({}, *(x.repeat(count, 0) for x in arrays))
+    return found
+
+
 @jax.jit
-def _logdet(spectra: dict[str, Spectrum], dampings: dict[str, Array]) -> Array:
-    return sum(jnp.log(_damped(x, dampings[name])).sum() for name, x in spectra.items())  # type: ignore[return-value]
+def _eigenvalues(curvature: Curvature, spectra: Any) -> Array:
+    values = [x.values.ravel() for x in _counted(curvature, spectra).values()]
+    return jnp.sort(jnp.concatenate(values))
+
+
+@jax.jit
+def _logdet(curvature: Curvature, spectra: Any, dampings: dict[str, Array]) -> Array:
+    counted = _counted(curvature, spectra).items()
+    logs = (jnp.log(_damped(x, dampings[name])).sum() for name, x in counted)
+    return sum(logs, jnp.asarray(0.0))
+
+
+@jax.jit
+@usual_promotion
+def _trace(curvature: Curvature) -> Array:
+    total = jnp.zeros(())
+    for block in curvature._space.blocks:
+        if block.name in curvature._maps or block.name in curvature._eigenbases:
+            diagonal = curvature._diagonal(block)
+            total += (diagonal.real + diagonal.imag).sum()
+        else:
+            traces = map(kronecker.trace, curvature._factors[block.name].values())
+            total += _counting(block) * jnp.sum(math.prod(traces))
+    return total
 
 
 @jax.jit
