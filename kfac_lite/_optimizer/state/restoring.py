@@ -4,7 +4,6 @@ import itertools
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from jax.tree_util import keystr
@@ -45,6 +44,7 @@ def restore(target: _Tree, stored: Any) -> _Tree:
             was made under another step rule.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> from flax import serialization
         >>> from kfac_lite import diagnostics, kfac
         >>> tx, w = kfac(1e-2), jnp.eye(2)
@@ -207,4 +207,5 @@ def _place(value: Any, like: Any) -> Any:
     placed = sharding is not None and getattr(like, "committed", True)
     if placed and value.shape == like.shape:
         return jax.device_put(value, sharding)
-    return value if isinstance(like, np.ndarray) else jnp.asarray(value)
+    # Unlike `jnp.asarray`, this compiles nothing for each new shape.
+    return value if isinstance(like, np.ndarray) else jax.device_put(value)
