@@ -1,5 +1,7 @@
 """The ways to spread a training step over devices."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,6 +69,7 @@ def run(step, params, state, place):
     return params, state
 
 
+@functools.cache
 def on_one_device(level):
     tx, params = optimizer(level), toys.make_params()
     return run(jax.jit(toys.make_step(tx)), params, tx.init(params), lambda x: x)[0]

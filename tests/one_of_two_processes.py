@@ -1,6 +1,7 @@
 """Trains on two devices, beside another process that does, and saves the parameters."""
 
 import functools
+import gc
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 
 
 def main():
+    gc.disable()  # A fifth of the time to trace would go to it.
     address, index, folder = sys.argv[1:]
     sys.path.append(str(Path(__file__).parents[1]))
     jax.config.update("jax_platforms", "cpu")

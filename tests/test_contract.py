@@ -20,7 +20,7 @@ with_loss = pytest.mark.parametrize("level", [2, 3])
 @pytest.fixture(scope="module", params=[1, 2, 3])
 def plain(request):
     """A level, with the parameters and the state after ten unwrapped steps."""
-    return request.param, *toys.train(toys.optimizer(request.param))
+    return request.param, *toys.trained(request.param, 10)
 
 
 def types(tree):
@@ -71,10 +71,8 @@ def test_the_swap_needs_params_only_for_weight_decay():
 
 @levels
 def test_weight_decay_is_decoupled_and_masked(level):
-    def first_step(**options):
-        return toys.train(toys.optimizer(level, **options), 1)[0]
-
-    got = optax.tree.sub(first_step(weight_decay=2.0, mask=MASK), first_step())
+    decayed, _ = toys.train(toys.optimizer(level, weight_decay=2.0, mask=MASK), 1)
+    got = optax.tree.sub(decayed, toys.trained(level, 1)[0])
     toys.assert_close(got, jax.tree.map(lambda x, m: -6e-2 * m * x, PARAMS, MASK))
 
 

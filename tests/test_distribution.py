@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 import kfac_lite
 
 every_level = pytest.mark.parametrize("level", [1, 2, 3, "adaptive"])
-reference = functools.cache(arrangements.on_one_device)
+reference = arrangements.on_one_device
 COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)"
 
 

@@ -55,6 +55,7 @@ def compiled(name):
 
     def train(steps, batch, params=PARAMS, state=None):
         state = tx.init(params) if state is None else state
+        batch = jax.device_put(batch)
         for _ in range(steps):
             updates, state = update(grad(params, batch), state, params, batch=batch)
             params = apply_updates(params, updates)
@@ -164,7 +165,8 @@ def test_a_fully_masked_batch_moves_nothing(name):
 def test_training_resumes_after_2000_zero_gradients(name):
     _, update, train = compiled(name)
     params, state = train(2, batch_with())
-    zeros, masked = optax.tree.zeros_like(GRADS), batch_with(weight=jnp.zeros(16))
+    zeros = optax.tree.zeros_like(GRADS)
+    masked = jax.device_put(batch_with(weight=jnp.zeros(16)))
     for _ in range(2000):
         updates, state = update(zeros, state, params, batch=masked)
     assert toys.is_finite(state) and np.abs(toys.flat(updates)).max() < 1e-9

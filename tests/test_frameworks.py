@@ -38,7 +38,7 @@ def test_train_state_forwards_the_batch_and_replaces_fields(level):
 
     state = step(step(state))
     assert (state.step, state.seen, state.tx) == (2, 32, tx)
-    toys.assert_close(state.params, toys.train(tx, 2)[0])
+    toys.assert_close(state.params, toys.trained(level, 2)[0])
     assert kfac_lite.diagnostics(state).step == 2
 
 
@@ -47,14 +47,14 @@ def test_linens_own_train_state_needs_no_batch(level):
     tx = toys.optimizer(level)
     state = train_state.TrainState.create(apply_fn=None, params=PARAMS, tx=tx)
     state = state.apply_gradients(grads=jax.grad(toys.loss)(PARAMS, BATCH))
-    toys.assert_close(state.params, toys.train(tx, 1)[0])
+    toys.assert_close(state.params, toys.trained(level, 1)[0])
 
 
 @pytest.mark.parametrize("extra", [{}, {"batch": BATCH}])
 def test_fp8_layers_train_and_keep_their_scales(extra):
     dense = functools.partial(nn.Dense, dot_general_cls=nn.Fp8DirectDotGeneralOp)
     model = nn.Sequential([dense(8), jnp.tanh, dense(4)])
-    start = model.init(jax.random.key(0), BATCH["x"])
+    start = jax.jit(model.init)(jax.random.key(0), BATCH["x"])
 
     def loss_fn(variables, batch):
         return entropy(3, model.apply(variables, batch["x"]), batch)
@@ -70,7 +70,8 @@ def test_fp8_layers_train_and_keep_their_scales(extra):
 
     for _ in range(20):
         state, grads = step(state)
-    assert loss_fn(state.params, BATCH) < 0.8 * loss_fn(start, BATCH)
+    loss = jax.jit(loss_fn)
+    assert loss(state.params, BATCH) < 0.8 * loss(start, BATCH)
     scales = nn.fp8_ops.OVERWRITE_WITH_GRADIENT
     toys.assert_same(state.params[scales], grads[scales])
 

@@ -139,7 +139,9 @@ MODULES = {
 def test_linen_layers(name):
     module, shape, kind = MODULES[name]
     x = normal(*shape) if shape else TOKENS
-    params = jax.tree.map(jnp.float64, module.init(jax.random.key(0), x))
+    params = jax.tree.map(
+        lambda x: normal(*x.shape), jax.eval_shape(module.init, jax.random.key(0), x)
+    )
     assert_is_hessian(module.apply, params, x, kind)
 
 

@@ -45,7 +45,7 @@ def test_a_twin_has_optax_values_gradients_and_curvature(name, args, kwargs):
     np.testing.assert_allclose(
         ours(z, *args, **kwargs), theirs(z, *args, **kwargs), 1e-6
     )
-    assert_close(jax.grad(total(ours))(z), jax.grad(total(theirs))(z), 1e-6)
+    assert_close(*(jax.jit(jax.grad(total(f)))(z) for f in (ours, theirs)), 1e-6)
     want = dense_hessian(total(theirs), z) @ v.ravel()
     assert_close(kfac_lite.ggn_vector_product(total(ours), z, (), v), want)
 
@@ -96,21 +96,25 @@ def test_a_custom_loss_has_the_positive_part_of_its_hessian(name):
         """Returns one example's prediction."""
         return jax.tree.map(lambda z: z[i] if z.ndim else z, arrange(x @ w))
 
+    @jax.jit
+    def derivatives(i):
+        z, unravel = ravel_pytree(own(w, i))
+        if name == "diagonal metric":
+            hessian = jnp.diag(jnp.array(metric(own(w, i), y[i])))
+        elif name == "matrix metric":
+            hessian = jnp.outer(z, z)
+        else:
+            hessian = jax.hessian(lambda z: fn(unravel(z), y[i]))(z)
+        jacobian = jax.jacobian(lambda w: ravel_pytree(own(w, i))[0])(w)
+        return hessian, jacobian.reshape(-1, 6)
+
     want = np.zeros((6, 6))
     for i, weight in enumerate(weights):
-        hessian = (
-            dense_hessian(lambda z, i=i: fn(z, y[i]), own(w, i)) if not metric else 0
-        )
-        if name == "diagonal metric":
-            hessian = np.diag(np.array(metric(own(w, i), y[i])))
-        if name == "matrix metric":
-            hessian = np.outer(own(w, i), own(w, i))
+        hessian, jacobian = jax.device_get(derivatives(i))
         values, vectors = np.linalg.eigh(hessian)
-        jacobian = jax.jacobian(lambda w, i=i: ravel_pytree(own(w, i))[0])(w).reshape(
-            -1, 6
-        )
         want += weight * jacobian.T @ (vectors * values.clip(0)) @ vectors.T @ jacobian
-    assert_close(jax.value_and_grad(loss_fn)(w, x), jax.value_and_grad(plain)(w), 1e-12)
+    got = jax.jit(jax.value_and_grad(loss_fn))(w, x)
+    assert_close(got, jax.jit(jax.value_and_grad(plain))(w), 1e-12)
     got = kfac_lite.ggn_vector_product(loss_fn, w, x, normal(3, 2, seed=1))
     assert_close(got, want @ normal(3, 2, seed=1).ravel(), 1e-9)
 

@@ -39,8 +39,9 @@ def from_orbax():
 def opened(name, tx):
     """Opens one run from both kinds of checkpoint, which must agree."""
     data = serialization.msgpack_serialize(read("saved")[name])
-    run = serialization.from_bytes(runs.start(tx), data)
-    toys.assert_same(kfac_lite.restore(runs.start(tx), from_orbax()[name]), run)
+    start = runs.start(tx)
+    run = serialization.from_bytes(start, data)
+    toys.assert_same(kfac_lite.restore(start, from_orbax()[name]), run)
     return run
 
 

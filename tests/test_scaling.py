@@ -165,8 +165,8 @@ WIDTH, LAYERS = 64, 8
 
 def stack_params(scanned):
     def layers(*shape):
-        x = normal(LAYERS, *shape) / math.sqrt(shape[0])
-        return x if scanned else list(x)
+        x = np.asarray(normal(LAYERS, *shape)) / math.sqrt(shape[0])
+        return jax.device_put(x if scanned else list(x))
 
     return {
         "up": layers(WIDTH, 2 * WIDTH),
@@ -210,14 +210,15 @@ def update_of(scanned, **options):
     def update(grads, state, params, x):
         return tx.update(grads, state, params, batch=x)
 
-    return tx, update, jax.grad(stack_loss)(params, x), params, x
+    return tx, update, jax.jit(jax.grad(stack_loss))(params, x), params, x
 
 
 @functools.cache
 def on_one_device(scanned):
     tx, update, grads, params, x = update_of(scanned)
-    program = jax.jit(update).lower(grads, tx.init(params), params, x).compile()
-    updates, state = program(grads, tx.init(params), params, x)
+    arguments = grads, tx.init(params), params, x
+    program = jax.jit(update).lower(*arguments).compile()
+    updates, state = program(*arguments)
     return updates, state, flops(program.as_text())
 
 

@@ -35,8 +35,13 @@ def exact(loss_fn, params, batch, **options):
 
 def first_step(loss_fn, params, batch, **options):
     tx = kfac_lite.scale_by_kfac(loss_fn, batch, estimator="exact", **options)
-    grads = optax.tree.conj(jax.grad(loss_fn)(params, batch))
-    return grads, jax.jit(tx.update)(grads, tx.init(params), params, batch=batch)[0]
+
+    @jax.jit
+    def step(params, batch):
+        grads = optax.tree.conj(jax.grad(loss_fn)(params, batch))
+        return grads, tx.update(grads, tx.init(params), params, batch=batch)[0]
+
+    return step(params, batch)
 
 
 X, Y, MIXING = complex_normal(9, 3), complex_normal(9, 2, seed=1), complex_normal(2, 2)
@@ -82,15 +87,13 @@ PAIRS = {
 
 
 def check_every_method(curvature, want, params):
-    vector, unravel = ravel_pytree(params)
+    vector = toys.flat(params)
     damped = want + 0.1 * np.eye(len(want))
     assert_close(curvature.to_dense(), want, 1e-9)
-    assert_close(
-        curvature.solve(params, 0.1), unravel(np.linalg.solve(damped, vector)), 1e-9
-    )
+    assert_close(curvature.solve(params, 0.1), np.linalg.solve(damped, vector), 1e-9)
     assert_close(curvature.eigenvalues(), np.linalg.eigvalsh(want), 1e-9)
     assert_close(curvature.logdet(0.1), np.linalg.slogdet(damped)[1], 1e-9)
-    assert_close(curvature.diagonal(), unravel(np.diag(want)), 1e-9)
+    assert_close(curvature.diagonal(), np.diag(want), 1e-9)
     assert_close((2 * curvature).trace(), 2 * np.trace(want).real, 1e-9)
 
 
@@ -288,7 +291,7 @@ def test_flaxs_normalised_layers_keep_their_kind(wrapper):
             return wrapper(nn.Dense(2))(x, **extra)
 
     x = normal(2, 4, 2)
-    variables = Model().init(jax.random.key(0), x)
+    variables = jax.jit(Model().init)(jax.random.key(0), x)
 
     def loss_fn(p, x):
         return losses.l2_loss(Model().apply(variables | {"params": p}, x)).mean()

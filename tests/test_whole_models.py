@@ -60,17 +60,18 @@ def make_step(nnx, wrt):
 @pytest.mark.parametrize("kind", ["Param", "LoRAParam"])
 def test_an_nnx_model_trains_and_its_other_state_is_left_alone(nnx, kind):
     wrt, model, twin = getattr(nnx, kind), make_model(nnx), make_model(nnx)
-    start = model_loss(nnx.clone(model), BATCH)
+    loss = nnx.jit(model_loss)
+    start = loss(nnx.clone(model), BATCH)
     tx = kfac_lite.kfac(3e-2, model_loss, BATCH, example_params=model)
     optimizer = nnx.Optimizer(model, tx, wrt=wrt)
     step = make_step(nnx, wrt)
     step(model, optimizer, BATCH)
-    model_loss(twin, BATCH)
+    loss(twin, BATCH)
     untrained = nnx.All(nnx.Not(wrt), nnx.Not(nnx.RngKey))
     toys.assert_close(nnx.state(model, untrained), nnx.state(twin, untrained), 1e-6)
     for _ in range(30):
         step(model, optimizer, BATCH)
-    assert model_loss(nnx.clone(model), BATCH) < 0.8 * start
+    assert loss(nnx.clone(model), BATCH) < 0.8 * start
 
     own = nnx.state(model, wrt)
     described = kfac_lite.describe(model_loss, own, BATCH, example_params=model)

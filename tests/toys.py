@@ -1,5 +1,7 @@
 """A small model, and ways to train it, that many tests share."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +26,8 @@ STORED_KINDS = {
 
 def normal(*shape, seed=0, dtype=None):
     values = np.random.default_rng([seed, *shape]).normal(size=shape)
-    return jnp.asarray(values, dtype or jnp.result_type(float))
+    # Unlike `jnp.asarray`, this compiles nothing for each new shape.
+    return jax.device_put(values.astype(jnp.dtype(dtype or float)))
 
 
 def make_params(dtype=jnp.float32, inputs=6, hidden=8, classes=4):
@@ -40,7 +43,10 @@ def make_params(dtype=jnp.float32, inputs=6, hidden=8, classes=4):
 
 def make_batch(size=16, seed=0, dtype=jnp.float32):
     x = normal(size, 6, seed=seed, dtype=dtype)
-    return {"x": x, "y": jnp.argmax(x[:, :4], 1).astype(jnp.int32)}
+    return {
+        "x": x,
+        "y": jax.device_put(np.asarray(x)[:, :4].argmax(1).astype(np.int32)),
+    }
 
 
 def logits(params, x):
@@ -102,6 +108,20 @@ def train(tx, steps=10, params=None, batch=None, loss_fn=loss, state=None, full=
     return params, state
 
 
+@functools.cache
+def _plain(level):
+    tx = optimizer(level)
+    return jax.jit(make_step(tx)), tx.init(make_params())
+
+
+def trained(level, steps):
+    """Returns what `train(optimizer(level), steps)` does, from one shared program."""
+    (step, state), params = _plain(level), make_params()
+    for _ in range(steps):
+        params, state = step(params, state, make_batch())
+    return params, state
+
+
 def flat(tree):
     leaves = [np.asarray(x).ravel() for x in jax.tree.leaves(tree)]
     wide = complex if any(map(np.iscomplexobj, leaves)) else float
@@ -128,13 +148,22 @@ def assert_learned(params):
 
 
 def dense_hessian(function, params):
-    vector, unravel = ravel_pytree(params)
-    return np.asarray(jax.jit(jax.hessian(lambda v: function(unravel(v))))(vector))
+    @jax.jit
+    def hessian(params):
+        vector, unravel = ravel_pytree(params)
+        return jax.hessian(lambda v: function(unravel(v)))(vector)
+
+    return np.asarray(hessian(params))
 
 
 def dense_ggn(predict, likelihood, params):
     """Returns JᵀHJ for the loss `likelihood(predict(params))`."""
-    vector, unravel = ravel_pytree(params)
-    jacobian = jax.jit(jax.jacobian(lambda v: ravel_pytree(predict(unravel(v)))[0]))
-    j = np.asarray(jacobian(vector))
-    return j.T @ dense_hessian(likelihood, predict(params)) @ j
+
+    @jax.jit
+    def linearised(params):
+        vector, unravel = ravel_pytree(params)
+        jacobian = jax.jacobian(lambda v: ravel_pytree(predict(unravel(v)))[0])
+        return predict(params), jacobian(vector)
+
+    predictions, j = jax.device_get(linearised(params))
+    return j.T @ dense_hessian(likelihood, predictions) @ j
