@@ -228,15 +228,13 @@ def test_a_healthy_step_passes_jaxs_own_checks(name, check):
     def loss_fn(p, x):
         x = jax.lax.conv(p["table"][x], p["conv"], (1,), "SAME").mean(1)
         z = jnp.tanh(x * p["scale"][None]) @ p["w"] + p["b"][None]
-        return losses.softmax_cross_entropy(z, jnp.eye(3)[:2]).mean()
+        return losses.softmax_cross_entropy(z, jnp.eye(3)).mean()
 
-    params = PARAMS | {
-        "table": normal(4, 5),
-        "conv": normal(2, 2, 3),
-        "scale": normal(5),
-    }
-    x = jnp.array([[0, 1], [2, 1]])
-    grads = jax.grad(loss_fn)(params, x)
+    # Without `jit`, each operation compiles once for each shape, so there are few.
+    shapes = {"table": (3, 3), "conv": (3, 3, 2), "scale": (3,), "w": (3, 3), "b": (3,)}
+    params = {k: normal(*x, seed=i) for i, (k, x) in enumerate(shapes.items())}
+    x = jnp.array([[0, 1, 1], [2, 1, 0], [2, 2, 0]])
+    grads = jax.jit(jax.grad(loss_fn))(params, x)
     with contextlib.ExitStack() as stack:
         for context in CHECKS[check]():
             stack.enter_context(context)
