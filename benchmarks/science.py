@@ -153,8 +153,8 @@ def watch(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
 
 def time_step(runner: Runner, *_: Any) -> dict[str, Any]:
     """Returns the quickest of three means over five steps."""
-    carry = runner.start(100, 0, runner.entrant.start)
-    seconds = min(runner.advance(carry, 5)[1] for _ in range(3))
+    starts = (runner.start(100, 0, runner.entrant.start) for _ in range(3))
+    seconds = min(runner.advance(carry, 5)[1] for carry in starts)
     return {"cells": {"ms a step": 1000 * seconds / 5}, "curves": []}
 
 

@@ -88,6 +88,7 @@ def test_races_reach_their_targets_and_join_one_record(tmp_path, monkeypatch):
     assert [[x for _, x in each[-2:]] for each in curves["curves"]] == [
         pytest.approx([1 / 18, 1 / 20], 1e-5)
     ] * 3
+    assert science.time_step(science.Runner(problem, "free"))["cells"]["ms a step"] > 0
     with pytest.raises(UserError, match="tuned"):
         commands.run(science, *flags, "--optimizers=adam")
 
