@@ -194,12 +194,13 @@ def _weigh(total: jax.Array, decay: Any, weight: Any) -> tuple[jax.Array, jax.Ar
 
 def _blend(average: Any, value: Any, fraction: jax.Array) -> Any:
     """Moves an average towards `value`, which a fraction of 0 ignores altogether."""
+    return jax.tree.map(lambda *pair: _blend_leaf(*pair, fraction), average, value)
 
-    def blend(old: jax.Array, new: jax.Array) -> jax.Array:
-        mixed = (1 - fraction) * _widen(old) + fraction * _widen(new)
-        return jnp.where(fraction == 0, old, mixed.astype(old.dtype))
 
-    return jax.tree.map(blend, average, value)
+@jax.jit(inline=True)  # So it is traced once for each shape, and not for each leaf.
+def _blend_leaf(old: jax.Array, new: jax.Array, fraction: jax.Array) -> jax.Array:
+    mixed = (1 - fraction) * _widen(old) + fraction * _widen(new)
+    return jnp.where(fraction == 0, old, mixed.astype(old.dtype))
 
 
 def _zero_weight(tree: Any) -> jax.Array:
