@@ -19,8 +19,16 @@ from kfac_lite._tracing.records import Use
 ENOUGH_ROWS = 3000
 # What is kept still divides among this many devices, whatever their actual number.
 _EXAMPLES_MULTIPLE = 8
-# JAX, Chex, Einops and Flax raise these for an array of a size that they cannot take.
-_WRONG_SIZE = TypeError, ValueError, IndexError, AssertionError, RuntimeError, FlaxError
+# Python, JAX, Chex, Einops and Flax raise these for a size that they cannot take.
+_WRONG_SIZE = (
+    ArithmeticError,
+    AssertionError,
+    FlaxError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 def scramble(x: Array) -> Array:
