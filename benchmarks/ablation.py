@@ -17,7 +17,7 @@ from benchmarks._runner import Runner
 from benchmarks.jobs.job import Job
 from examples import cli
 from examples.errors import UserError
-from kfac_lite._optimizer import inputs, rules
+from kfac_lite._optimizer import inputs
 from kfac_lite._optimizer.rules import auto
 from kfac_lite._optimizer.step import length
 
@@ -27,7 +27,6 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     DEFAULT: ({}, {}),
     "Identity factors": (vars(auto), {"HEAVY_DAMPING": IDENTITY_DAMPING}),
     "No heavy damping": (vars(auto), {"HEAVY_DAMPING": 1}),
-    "No damping for few rows": (rules.RULES, {"auto": rules.StepRule(auto.choose)}),
     "No orthogonalising": (vars(auto), {"ITERATIONS": 0}),
     "Five iterations": (vars(auto), {"ITERATIONS": 5}),
     "No projection": (vars(inputs), {"trained": lambda grads, params: None}),

@@ -85,7 +85,7 @@ def test_thinning_leaves_a_head_after_pooling_all_its_rows(pooled):
 
     tx = kfac_lite.scale_by_kfac(loss_fn, x)
     state = jax.jit(tx.update)(params, tx.init(params), params, batch=x)[1]
-    first, head, _ = state.estimates.rows
+    first, head, _ = state.estimates.weights
     assert head == 256 if pooled else subsample.ENOUGH_ROWS <= head == first < 256 * 100
 
 
@@ -99,7 +99,9 @@ def test_a_loss_that_takes_one_size_is_measured_whole():
             return losses.l2_loss(x @ w).mean()
 
         tx = kfac_lite.scale_by_kfac(loss_fn, x)
-        return jax.jit(lambda: tx.update(w, tx.init(w), w, batch=x)[1].estimates.rows)()
+        return jax.jit(
+            lambda: tx.update(w, tx.init(w), w, batch=x)[1].estimates.weights
+        )()
 
     assert rows(TypeError) == 6400
     with pytest.raises(OSError, match="on a smaller batch"):

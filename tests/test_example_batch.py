@@ -62,18 +62,17 @@ def test_the_example_is_copied_and_never_stored():
     assert not any(37 in x.shape for x in jax.tree.leaves(state))
 
 
-def test_the_examples_rows_count_once_over_steps_and_devices():
-    tx = kfac_lite.kfac(3e-2, LOSS, BATCH, axis_name="devices")
+def test_under_pmap_the_example_counts_as_it_does_on_one_device():
+    def train(**options):
+        tx = kfac_lite.kfac(3e-2, LOSS, BATCH, estimator="exact", **options)
 
-    def rows(batch):
         def step(state, _):
-            return tx.update(GRADS, state, PARAMS, batch=batch)[1], None
+            return tx.update(GRADS, state, PARAMS)[::-1]
 
-        return jax.lax.scan(step, tx.init(PARAMS), length=3)[0][0].estimates.rows
+        return jax.lax.scan(step, tx.init(PARAMS), length=3)[1]
 
-    two = jax.tree.map(lambda *x: jnp.stack(x), BATCH, OTHER)
-    fixed, fresh = jax.pmap(lambda x: (rows(None), rows(x)), "devices")(two)
-    assert (fixed == 16).all() and (fresh == 32 * 1.75).all()
+    mapped = jax.pmap(lambda _: train(axis_name="devices"), "devices")(jnp.arange(2))
+    assert_close(jax.tree.map(lambda x: x[1], mapped), train(), 1e-4)
 
 
 def mixture(params, batch):

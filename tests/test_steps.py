@@ -105,7 +105,7 @@ def deep_step(loss_fn, outputs=3, **options):
 
 def default_step(m, w, a, g, damping, hidden):
     """The formula of docs/mathematics.md, for a first step that nothing limits."""
-    a, g = (damped(x, d, -0.5) for x, d in zip((a, g), damping))
+    a, g = (damped(x, damping, -0.5) for x in (a, g))
     x = a @ m @ g
     x = sized(a @ (linalg.orthogonalize(x, steps=3) if hidden else x) @ g)
     unit = w / np.sqrt(np.mean(w**2))
@@ -136,8 +136,7 @@ def test_the_default_step_is_one_formula_whatever_the_model(rows, normalise):
         "head": (h.T @ h, np.eye(2)),
     }
     for name, (a, g) in factors.items():
-        damping = [used * max(len(factor) / rows, 1) for factor in (a, g)]
-        want = default_step(grads[name], params[name], a, g, damping, name == "hidden")
+        want = default_step(grads[name], params[name], a, g, used, name == "hidden")
         assert_close(got[name], want, 1e-9)
 
 
@@ -205,7 +204,7 @@ def test_endless_damping_leaves_the_gradients_direction_in_float32(inverse):
         r = Regression()
         got = r.step(damping=1e9, inverse=inverse)
         w = r.matrix(r.params)
-    want = default_step(r.d, w, np.eye(6), np.eye(3), (0, 0), True)
+    want = default_step(r.d, w, np.eye(6), np.eye(3), 0, True)
     assert_close(got, want, 1e-4)
 
 

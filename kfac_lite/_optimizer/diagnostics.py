@@ -40,7 +40,7 @@ class Diagnostics(NamedTuple):
         rejected_steps: Steps of `adaptive_kfac` or `gauss_newton` that would have
             raised the loss.
         damping: The damping last in use. Under the default rule with a `loss_fn`, that
-            is 10 times the option's value. A factor that rests on few rows gets more.
+            is 10 times the option's value.
         blocks: By the path of the block's kernel, or of its only parameter.
         used_example_batch: Whether the newest statistics came from `example_batch`, and
             not from a `batch=`.

@@ -123,7 +123,7 @@ def _step(
 ) -> tuple[Leaves, Leaves, ExactState]:
     finite = jnp.stack([jnp.isfinite(x).all() for x in gradient.values()]).all()
     ok = finite & state.readable
-    refresh = functools.partial(_refresh, plan, Statistics(plan, call, repeated=False))
+    refresh = functools.partial(_refresh, plan, Statistics(plan, call))
     state = _sharding.automatic(refresh, numbers, state, gradient, call, ok, like=state)
     slopes = effective.slopes(plan, call)
 

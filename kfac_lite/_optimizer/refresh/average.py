@@ -20,21 +20,16 @@ def average(
     old: Estimates,
     measured: Mapping[str, Measurement],
     decay: Any,
-    repeated: bool,
     step: Array,
     due: Array,
 ) -> Estimates:
-    """Adds new factors to their averages. Any that are zero or not finite are left out.
-
-    Args:
-        repeated: Whether they come from the same rows as the last ones did.
-    """
+    """Adds new factors to their averages. It skips any that are zero or not finite."""
     names, dtype = sorted(old.factors), old.weights.dtype
     fresh = [{k: measured[x].factors[k] for k in old.factors[x]} for x in names]
     finite, positive = _inspect(fresh)
     usable = due & finite & positive
 
-    added, rows = jnp.array([measured[x][1:] for x in names], dtype).T * usable
+    added = jnp.array([measured[x].weight for x in names], dtype) * usable
     decay = jnp.where(usable, decay, 1).astype(dtype)
     weights, fractions = accumulators._weigh(old.weights, decay, added)
     return old._replace(
@@ -43,11 +38,7 @@ def average(
             for name, new, fraction in zip(names, fresh, groups.scalars(fractions))
         },
         weights=weights,
-        rows=jnp.maximum(decay * old.rows, rows)
-        if repeated
-        else decay * old.rows + rows,
         measured_at=jnp.where(usable, saturating_add(step, 1), old.measured_at),
-        from_example_batch=jnp.where(due, int(repeated), old.from_example_batch),
         skipped_statistics=old.skipped_statistics + (due & ~finite.all()),
     )
 

@@ -13,7 +13,6 @@ import numpy as np
 from jax import Array
 
 from kfac_lite._blocks import kronecker
-from kfac_lite._blocks.base import Block
 from kfac_lite._optimizer.plan.table import Plan
 from kfac_lite._optimizer.refresh import solvers
 from kfac_lite._optimizer.rules.base import Measured
@@ -56,11 +55,7 @@ def invert(
     )
     # Roots come first, so that their product cannot overflow.
     curvature = (by_matrix ** (1 / count[:, None])).prod(1)[matrix]
-    widths = factors.each(functools.partial(measured_width, plan)).astype(plan.dtype)
-    scarcity = widths / nonzero(estimates.rows[layer])
-    dampings = plan.options.rule.damping(
-        damping, Measured(count[matrix], curvature, scarcity)
-    )
+    dampings = plan.options.rule.damping(damping, Measured(count[matrix], curvature))
     dampings = jnp.broadcast_to(dampings, means.shape)
     # A step that is rescaled anyway is kept from underflowing under very heavy damping.
     excess = 1 if plan.options.natural else jnp.maximum(dampings, 1)
@@ -81,17 +76,6 @@ def invert(
     curvatures = jnp.where(due & ~failed, by_matrix.prod(1), kept)
     by_layer = gathered(failed[matrix], layer, False, len(plan.treatments)).any(1)
     return Cache(layout, jax.tree.map(devices.cache, inverses), curvatures), by_layer
-
-
-def measured_width(plan: Plan, block: Block, axis: int) -> int:
-    """Returns how many rows a factor needs, to be of full rank.
-
-    A diagonal needs few, and a factor that is made from gradients counts none.
-    """
-    factor = block.factors[axis]
-    if factor.diagonal or not plan.layers[block.name].uses:
-        return 0
-    return min(factor.size, factor.width or factor.size)
 
 
 def _solve(inverse: str, symmetric: bool, x: Array, *numbers: Any) -> Array:

@@ -54,8 +54,9 @@ class Refresh:
             # Or the factors' sharding would spread through the gradient to the step.
             own = {i: self.devices.momenta(x[None])[0] for i, x in gradient.items()}
             measured = statistics.factors(self.call, own, state.step_key())
-            decay, repeated = self.numbers.ema_decay, statistics.repeated
-            new = average(old, measured, decay, repeated, state.step, due)
+            new = average(old, measured, self.numbers.ema_decay, state.step, due)
+            source = jnp.where(due, statistics.from_example, old.from_example_batch)
+            new = new._replace(from_example_batch=source)
             return jax.tree.map(self.devices.factors, new)
 
         new = self._when(due, work, state.estimates._replace(eigenbases={}))

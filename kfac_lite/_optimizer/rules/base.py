@@ -36,12 +36,10 @@ class Measured(NamedTuple):
     Attributes:
         factors: How many factors its layer has.
         curvature: The geometric mean of those factors' mean eigenvalues.
-        scarcity: Its width, over the number of rows that it rests on.
     """
 
     factors: ArrayLike
     curvature: Array
-    scarcity: Array
 
 
 class StepRule(NamedTuple):

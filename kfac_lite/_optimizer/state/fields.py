@@ -28,7 +28,6 @@ class Estimates(NamedTuple):
         eigenbases: For EKFAC, by layer: each factor's eigenvectors, the moving average
             of the "eigenvalues" measured along them, and its "weight".
         weights: The total weight of each layer's factors.
-        rows: How many different rows they rest on.
         measured_at: One more than the step that last added to them, or 0.
         inverted_from: What `measured_at` was when the preconditioner was last built.
         from_example_batch: 1 if the last statistics came from `example_batch`, else 0.
@@ -37,7 +36,6 @@ class Estimates(NamedTuple):
     factors: dict[str, Factors]
     eigenbases: dict[str, dict[str, Array]]
     weights: Array
-    rows: Array
     measured_at: Array
     inverted_from: Array
     from_example_batch: Array

@@ -1,7 +1,7 @@
 """Turns a state of format 2 into one of format 3.
 
-Format 3 counts each factor's rows, and says which batch they came from. It has no use
-for the first size of each weight, and the natural step's curvatures are in its cache.
+Format 3 says which batch the factors came from. It has no use for the first size of
+each weight, and the natural step's curvatures are in its cache.
 """
 
 from collections.abc import Mapping
@@ -11,11 +11,9 @@ from kfac_lite._optimizer.state.fitting import Nested
 
 
 def upgrade(state: Nested, rule: str, moments: Mapping[str, Any]) -> Nested:
-    estimates = state["estimates"]
     return state | {
         "format_version": 3,
-        "estimates": estimates
-        | {"rows": estimates["weights"], "from_example_batch": 0},
+        "estimates": state["estimates"] | {"from_example_batch": 0},
         "rounded_steps": 0,
         "cache": {"layout": 0},
     }

@@ -139,10 +139,7 @@ def _eigenvalue_scales(
 ) -> tuple[Array, Array]:
     """Returns the damped power of EKFAC's eigenvalues, which vary between rebuilds."""
     mean = values.mean((1, 2), keepdims=True)
-    # They are measured one by one, and so are never short of rows.
-    d = plan.options.rule.damping(
-        damping, Measured(2, jnp.sqrt(mean), jnp.zeros_like(mean))
-    )
+    d = plan.options.rule.damping(damping, Measured(2, jnp.sqrt(mean)))
     d = jnp.where(mean == 0, 1, d).astype(values.dtype)
     # For a Kronecker product of eigenvalues, this damps each factor by itself.
     values /= nonzero(mean)
