@@ -43,10 +43,7 @@ def make_params(dtype=jnp.float32, inputs=6, hidden=8, classes=4):
 
 def make_batch(size=16, seed=0, dtype=jnp.float32):
     x = normal(size, 6, seed=seed, dtype=dtype)
-    return {
-        "x": x,
-        "y": jax.device_put(np.asarray(x)[:, :4].argmax(1).astype(np.int32)),
-    }
+    return {"x": x, "y": jnp.argmax(x[:, :4], 1).astype(jnp.int32)}
 
 
 def logits(params, x):
