@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_lite import _sharding, linalg
+from kfac_lite import _sharding
 from kfac_lite.linalg._common import adjoint
 
 # The name of A's last row, where that belongs to a bias and is stored by itself. What
@@ -104,19 +104,19 @@ def multiply(
     for axis, factor in enumerate(factors):
         if factor is not None and factor.ndim == 2:
             x *= along(factor, axis, len(factors))
-        elif factor is not None and factor.ndim == 4:
-            before = math.prod(x.shape[1 : axis + 1])
-            pieces = x.reshape(len(x), before, *factor.shape[1:3], -1)
-            spec = f"sp{'ji' if transpose else 'ij'},sbpja->sbpia"
-            factor = factor.conj() if transpose else factor
-            x = jnp.einsum(spec, factor, pieces, precision=precision).reshape(x.shape)
-    full = [f if f is not None and is_full(f) else None for f in factors]
-    if len(full) == 2:  # These need no transposes.
-        left, right = (adjoint(f) if f is not None and transpose else f for f in full)
-        x = x if left is None else jnp.matmul(left, x, precision=precision)
-        return (
-            x
-            if right is None
-            else jnp.einsum("sij,skj->sik", x, right, precision=precision)
-        )
-    return linalg.kron_multiply(full, x, transpose=transpose, precision=precision)
+        elif factor is not None:
+            factor = adjoint(factor) if transpose else factor
+            x = _multiply_along(axis + 1, factor, x, precision).reshape(x.shape)
+    return x
+
+
+def _multiply_along(axis: int, factor: Array, x: Array, precision: Any) -> Array:
+    """A matrix's two axes are multiplied in ways that need no transpose."""
+    if axis == 1:
+        rows = x.reshape(*factor.shape[:-1], -1)
+        return jnp.matmul(factor, rows, precision=precision)
+    if axis == x.ndim - 1 and is_full(factor):
+        return jnp.einsum("s...j,sij->s...i", x, factor, precision=precision)
+    pieces = factor.reshape(len(x), -1, *factor.shape[-2:])
+    x = x.reshape(len(x), math.prod(x.shape[1:axis]), *pieces.shape[1:3], -1)
+    return jnp.einsum("spij,sbpja->sbpia", pieces, x, precision=precision)
