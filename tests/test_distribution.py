@@ -195,14 +195,13 @@ def test_two_processes(tmp_path):
             want = reference(int(level) if level.isdigit() else level)
             toys.assert_close(results[name], want)
 
-    # Each host has an example batch of its own. One program measures the first host's,
-    # and mapped devices average theirs.
+    # Each host has an example batch of its own. One program measures the first host's.
     one = jax.devices()[:1]
     first, second = (arrangements.on_an_example(i, "jit", one)[0] for i in range(2))
     for i in range(2):
         results = np.load(tmp_path / f"{i}.npz")
         toys.assert_close(results["example jit"], [first] * 2)
-        toys.assert_close(results["example pmap"], [(first + second) / 2] * 2)
+        toys.assert_close(results["example pmap"], [first] * 2)
         for way in ("jit", "explicit", "eager"):
             toys.assert_close(results[f"example {way}, one device of each"], first)
     toys.assert_close(results["example alone"], [second] * 2)

@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import functools
+from collections.abc import Callable
+from concurrent import futures
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from kfac_lite import _sharding
 from kfac_lite._tracing import parameters
 from kfac_lite._tracing.parameters import Packed
+from kfac_lite.parallel._staging import is_tracing
 
 
 class ExampleBatch:
@@ -46,20 +49,22 @@ class ExampleBatch:
     def values(self, params: Any) -> Packed:
         """Returns the batch for a step on these parameters.
 
-        Hosts that run one program together must all measure the same values, so they
-        take the first one's. A traced mesh tells its size, but not its hosts. If it is
-        too large to leave a host out, they agree once, before they compile. If not,
-        waiting for every host could hang, so the program itself has to do it.
+        Hosts must agree on the factors, and can deadlock unless they compile the same
+        constants. A traced mesh tells its size, but not its hosts. If it is too large
+        to leave a host out, all take the first one's values before they compile. If
+        not, waiting for every host could hang, so the program itself reads them.
         """
         mesh = _sharding.mesh_of(params)
-        size = mesh.size if mesh and jax.process_count() > 1 else 1
+        whole = mesh or jax.sharding.get_abstract_mesh()
+        size = whole.size if jax.process_count() > 1 else 1
         every_host = size > max(jax.device_count() - _fewest_devices_on_a_host(), 1)
         with jax.core.eval_context():
             arrays = [_on_this_host(x, every_host) for x in self._values]
+        if size > 1 and not every_host:
+            own = _sharding.placement(params)[0] or whole
+            arrays = [_from_first_device(x, own) for x in arrays]
         # Behind the barrier, the compiler does not try to evaluate the model on it.
         arrays = jax.lax.optimization_barrier(arrays)
-        if size > 1 and not every_host:
-            arrays = _from_first_device(arrays, _sharding.placement(params)[0] or mesh)
         for i, sharding in enumerate(self._shardings):
             if mesh and sharding and sharding.mesh.abstract_mesh == mesh:
                 arrays[i] = _sharding.move(
@@ -107,22 +112,50 @@ def _on_this_host(x: Any, from_first_host: bool) -> Any:
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     if sharded:
         return multihost_utils.process_allgather(x, tiled=True)
-    first = multihost_utils.broadcast_one_to_all(x)
+    # JAX refuses this under `pmap`, of which another thread knows nothing.
+    with futures.ThreadPoolExecutor(1) as thread:
+        first = thread.submit(_broadcast, x, jax.enable_x64.value).result()
     return float(first) if isinstance(x, float) else np.asarray(first, x.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _from_first_device(arrays: list[Any], mesh: Any) -> list[Any]:
-    axes = tuple(x for x in mesh.axis_names if x not in mesh.manual_axes)
+def _broadcast(x: Any, x64: bool) -> Any:
+    with jax.enable_x64(x64):
+        return multihost_utils.broadcast_one_to_all(x)
 
-    def first(x: Any) -> Any:
-        if parameters.is_key(x):
-            data = first(jax.random.key_data(x))
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+
+def _from_first_device(x: Any, mesh: Any) -> Any:
+    """Returns the value that `x` has on the host of the mesh's first device."""
+    if isinstance(x, jax.core.Tracer):
+        return x
+    with jax.core.eval_context():
+        data = np.asarray(jax.random.key_data(x) if parameters.is_key(x) else x)
+    data = data.astype(jax.dtypes.canonicalize_dtype(data.dtype))
+    found = _fetch(data, mesh) if is_tracing() else _send(data, mesh)
+    if parameters.is_key(x):
+        return jax.random.wrap_key_data(found, impl=jax.random.key_impl(x))
+    # A Python number keeps its weak type.
+    return jax.lax.full_like(x, found) if isinstance(x, float) else found
+
+
+@jax.jit(static_argnames="mesh")
+def _send(x: Any, mesh: Any) -> jax.Array:
+    return _of_first(lambda: x, mesh)
+
+
+def _fetch(x: np.ndarray, mesh: Any) -> jax.Array:
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return _of_first(lambda: jax.pure_callback(lambda: x, shape), mesh)
+
+
+def _of_first(value: Callable[[], Any], mesh: Any) -> jax.Array:
+    axes = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)
+    if not axes:
+        return value()  # Mapped devices average what each finds in its own.
+
+    def first() -> jax.Array:
+        x = value()
         own = jnp.where(jax.lax.axis_index(axes) == 0, x, jnp.zeros_like(x))
-        total = jax.lax.psum(own, axes)
-        return total > 0 if x.dtype == bool else total
+        return jax.lax.psum(own, axes).astype(x.dtype)
 
-    whole: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec()}
-    mapped = jax.shard_map(first, mesh=mesh, axis_names=set(axes), **whole)
-    return [*map(mapped, arrays)]
+    specs: Any = {"in_specs": (), "out_specs": PartitionSpec()}
+    return jax.shard_map(first, mesh=mesh, axis_names=set(axes), **specs)()
