@@ -146,3 +146,16 @@ def test_a_deeper_model_needs_no_more_kernels(swap):
 
     # The compiler fuses a few operations differently, but 16 matrices are added.
     assert 20 < count(12) < count(4) + 16
+
+
+def test_many_tiny_factors_are_not_padded_to_the_size_of_a_wide_one():
+    """A depthwise convolution has two factors for each channel."""
+
+    def loss_fn(p, x):
+        x = jnp.tanh(jnp.einsum("bci,cio->bco", x, p["each"])).mean(1)
+        return losses.l2_loss(x @ p["w"]).mean()
+
+    params, x = {"each": normal(2000, 3, 2), "w": normal(2, 64)}, normal(4, 2000, 3)
+    tx = kfac_lite.kfac(1e-2, loss_fn, x)
+    step = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params)
+    assert step.compile().memory_analysis().temp_size_in_bytes < 10e6

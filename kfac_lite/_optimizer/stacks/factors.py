@@ -31,6 +31,8 @@ from kfac_lite.linalg._common import (
 # does. So smaller matrices are padded to share one, as are those of nearly equal sizes.
 _SMALL_ON_A_CPU, _SMALL = 72, 600
 _NEARLY_EQUAL = 1.15
+# A longer stack, such as a depthwise convolution has, would cost too much to pad so.
+_FEW = 64
 
 
 class _Side(NamedTuple):
@@ -156,7 +158,8 @@ def _calls(sides: Sequence[_Side]) -> list[list[_Side]]:
     for side in sorted(sides, key=lambda side: -side.width):
         group = side.group
         own = calls[side.symmetric, group.dtype, side.factor.diagonal]
-        if own and own[-1][0].width <= max(small, _NEARLY_EQUAL * side.width):
+        widest = max(small * (side.length <= _FEW), _NEARLY_EQUAL * side.width)
+        if own and own[-1][0].width <= widest:
             own[-1].append(side)
         else:
             own.append([side])
