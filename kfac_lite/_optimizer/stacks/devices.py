@@ -126,21 +126,24 @@ def zeros(shapes: Any, cache: Any, params: Any) -> Any:
 
     If the parameters are sharded, so are these, and no device holds them all.
     """
-
-    def build() -> Any:
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), (shapes, cache))
-
+    leaves, treedef = jax.tree.flatten((shapes, cache))
+    wanted = treedef, tuple(leaves)
     mesh, sharded = _sharding.placement(params)
     if mesh is None:
-        return jax.jit(build)()
+        return jax.jit(_zeros, static_argnums=0)(wanted)
 
     def place(axes: Callable[[Any], list[int]], tree: Any) -> Any:
         return jax.tree.map(lambda x: _sharding_along(mesh, x, axes(x) * sharded), tree)
 
     shardings = place(_factor_axes, shapes), place(_cache_axes, cache)
     if isinstance(mesh, AbstractMesh):
-        return _sharding.move(build(), shardings)
-    return jax.jit(build, out_shardings=shardings)()
+        return _sharding.move(_zeros(wanted), shardings)
+    return jax.jit(_zeros, static_argnums=0, out_shardings=shardings)(wanted)
+
+
+def _zeros(wanted: Any) -> Any:
+    treedef, leaves = wanted
+    return treedef.unflatten([jnp.zeros(x.shape, x.dtype) for x in leaves])
 
 
 def _across(x: Any) -> list[int]:
