@@ -30,6 +30,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "No orthogonalising": (vars(auto), {"ITERATIONS": 0}),
     "Five iterations": (vars(auto), {"ITERATIONS": 5}),
     "No projection": (vars(inputs), {"trained": lambda grads, params: None}),
+    "The projection, always": (vars(length), {"FLAT": 1, "STEEP": 2}),
     "No limit on a layer's effect": (vars(length), {"SHORTEST": 1}),
 }
 ABOUT = (

@@ -103,20 +103,29 @@ def deep_step(loss_fn, outputs=3, **options):
     return tx.update(grads, tx.init(params), params, batch=batch)[0]
 
 
-def default_step(m, w, a, g, damping, hidden):
-    """The formula of docs/mathematics.md, for a first step that nothing limits."""
-    a, g = (damped(x, damping, -0.5) for x in (a, g))
-    x = a @ m @ g
-    x = sized(a @ (linalg.orthogonalize(x, steps=3) if hidden else x) @ g)
-    unit = w / np.sqrt(np.mean(w**2))
-    growth = np.clip(np.mean(m * unit) / np.mean(np.abs(m)), -1, 1)
-    return x + (0.2 * growth - np.mean(x * unit)) * unit
+def default_steps(layers, damping):
+    """The formulas of docs/mathematics.md, for a first step.
+
+    Each layer is its gradient, its weight, A, G and whether it is hidden.
+    """
+    sizes = [w.size for _, w, *_ in layers]
+    units = [sized(w) / 0.2 for _, w, *_ in layers]
+    means = np.array([np.abs(m).mean() for m, *_ in layers])
+    slopes = np.clip([np.mean(x[0] * u) for x, u in zip(layers, units)] / means, -1, 1)
+    flatness = np.interp(np.average(np.abs(slopes), 0, sizes), [0.04, 0.06], [1, 0])
+    effects = np.sqrt(sizes) * means
+    limits = np.clip(3 * np.average(effects, 0, sizes) / effects, 0.1, 1)
+    for (m, _, a, g, hidden), unit, slope, limit in zip(layers, units, slopes, limits):
+        a, g = (damped(x, damping, -0.5) for x in (a, g))
+        x = a @ m @ g
+        x = sized(a @ (linalg.orthogonalize(x, steps=3) if hidden else x) @ g)
+        yield limit * (x + flatness * (0.2 * slope - np.mean(x * unit)) * unit)
 
 
 @pytest.mark.parametrize("rows", [3, 40])
 @pytest.mark.parametrize("normalise", [False, True])
 def test_the_default_step_is_one_formula_whatever_the_model(rows, normalise):
-    x, params = normal(rows, 3) + 1, {"hidden": normal(3, 4), "head": normal(4, 2)}
+    x, params = normal(rows, 3) + 1, {"hidden": normal(3, 9), "head": normal(9, 1)}
     z = np.asarray(x @ params["hidden"])
 
     def rest(z, head):
@@ -125,19 +134,36 @@ def test_the_default_step_is_one_formula_whatever_the_model(rows, normalise):
     def loss_fn(p, x):
         return losses.l2_loss(rest(x @ p["hidden"], p["head"])).sum(1).mean()
 
-    grads = jax.grad(loss_fn)(params, x)
-    tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact")
-    got, state = jax.jit(tx.update)(grads, tx.init(params), params, batch=x)
-    used = kfac_lite.diagnostics(state).damping
+    def gradient(w, slope, size):
+        across = normal(*w.shape, seed=5)
+        across -= w * np.sum(across * w) / np.sum(w * w)
+        return size * (across / np.abs(across).mean() + slope * sized(w) / 0.2)
+
     jacobians = jax.vmap(jax.jacobian(rest), (0, None))(z, params["head"])
-    h = np.asarray(rest(z, np.eye(4)))
+    h = np.asarray(rest(z, np.eye(9)))
     factors = {
-        "hidden": (x.T @ x, np.einsum("nki,nkj->ij", jacobians, jacobians)),
-        "head": (h.T @ h, np.eye(2)),
+        "hidden": (x.T @ x, np.einsum("nki,nkj->ij", jacobians, jacobians), True),
+        "head": (h.T @ h, np.eye(1), False),
     }
-    for name, (a, g) in factors.items():
-        want = default_step(grads[name], params[name], a, g, used, name == "hidden")
-        assert_close(got[name], want, 1e-9)
+    tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact")
+    update = jax.jit(tx.update)
+    # The projection is whole, halved and left out. The last head's step is shortened.
+    for slope, head in [(0.01, 1), (-0.05, 1), (0.5, 100)]:
+        sizes = {"hidden": 1, "head": head}
+        grads = {k: gradient(w, slope, sizes[k]) for k, w in params.items()}
+        got, state = update(grads, tx.init(params), params, batch=x)
+        layers = [(grads[k], params[k], *factors[k]) for k in params]
+        want = default_steps(layers, kfac_lite.diagnostics(state).damping)
+        assert_close(got, dict(zip(params, want)), 1e-9)
+
+
+def test_layers_that_have_next_to_no_gradient_do_not_shorten_the_others():
+    """Half of a LoRA's layers start so."""
+    params = [normal(8, 8, seed=i) for i in range(4)]
+    grads = [normal(8, 8, seed=4 + i) * (1e-6 if i % 2 else 1) for i in range(4)]
+    tx = kfac_lite.scale_by_kfac()
+    steps, _ = jax.jit(tx.update)(grads, tx.init(params), params)
+    np.testing.assert_allclose([np.mean(x**2) ** 0.5 for x in steps], 0.2, rtol=0.05)
 
 
 @pytest.mark.parametrize("outputs", [3, 7, 2000])
@@ -145,6 +171,16 @@ def test_a_table_takes_adams_step_and_so_does_the_head_that_predicts_its_rows(ou
     step = deep_step(deep_loss(True), outputs, estimator="sampled")
     assert_close(np.abs(step["table"]), np.ones((7, 4)), 1e-9)
     assert np.allclose(np.abs(step["head"]), 1) == (outputs == 7)
+
+
+def test_the_head_of_an_alphabet_that_is_narrower_than_the_model_is_like_any_other():
+    def loss_fn(p, tokens):
+        return losses.l2_loss(jnp.tanh(p["table"][tokens]) @ p["head"]).mean()
+
+    params, x = {"table": normal(4, 6), "head": normal(6, 4, seed=1)}, jnp.arange(4)
+    tx, grads = kfac_lite.scale_by_kfac(loss_fn, x), jax.grad(loss_fn)(params, x)
+    step, _ = jax.jit(tx.update)(grads, tx.init(params), params)
+    assert np.mean(step["head"] ** 2) ** 0.5 == pytest.approx(0.2, rel=0.1)
 
 
 @pytest.mark.parametrize("others", [0, 2])
@@ -204,7 +240,7 @@ def test_endless_damping_leaves_the_gradients_direction_in_float32(inverse):
         r = Regression()
         got = r.step(damping=1e9, inverse=inverse)
         w = r.matrix(r.params)
-    want = default_step(r.d, w, np.eye(6), np.eye(3), 0, True)
+    (want,) = default_steps([(r.d, w, np.eye(6), np.eye(3), True)], 0)
     assert_close(got, want, 1e-4)
 
 

@@ -24,8 +24,8 @@ class Layer:
         reason: Why it is a fallback.
         unmarked: Whether it reaches only unmarked terms of a loss that has marked ones.
         hidden: Whether another product lies between this kernel and the loss.
-        predicts_words: Whether it is an output layer with an output for each row of one
-            of the model's tables, as a language model's head is.
+        predicts_words: Whether it is an output layer that widens to an output for each
+            row of one of the model's tables, as a language model's head does.
     """
 
     kind: str
@@ -103,7 +103,8 @@ def resolve(
         else:
             for kernel, group in pooled[leaf].items():
                 hidden = any(use.node in inner for use in group)
-                predicts = not hidden and kernel.shape[2] in words
+                _, inputs, width = kernel.shape
+                predicts = not hidden and width in words and width > inputs
                 layers.append(
                     Layer(
                         kinds[leaf][0],

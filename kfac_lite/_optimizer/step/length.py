@@ -18,6 +18,9 @@ STEP_RMS = 0.2
 # A layer's step is shortened once its effect is this many times the typical one, but to
 # no less than this fraction.
 LARGEST_EFFECT, SHORTEST = 3.0, 0.1
+# The projection is whole while the gradient's mean slope along the weights is below the
+# first of these, and is gone at the second.
+FLAT, STEEP = 0.04, 0.06
 # Momentum that is this small beside its partner's is what remains of a frozen gradient.
 _FROZEN = 1e-14
 
@@ -55,8 +58,8 @@ def default(
         *(x, w, matrices.view(gradient)),
     )
     x_size, w_size = nonzero(safe_sqrt(xx)), nonzero(safe_sqrt(ww))
-    growth = (gw / nonzero(momentum.magnitudes) / w_size).clip(-1, 1)
-    along = growth - xw / x_size / w_size
+    slope = (gw / nonzero(momentum.magnitudes) / w_size).clip(-1, 1)
+    along = _flatness(matrices, slope) * (slope - xw / x_size / w_size)
     length = STEP_RMS * fractions * _limits(plan, matrices, momentum.magnitudes)
     return matrices.map(
         lambda x, w, a, b: a * x + b * w, x, w, length / x_size, length * along / w_size
@@ -96,6 +99,17 @@ def scaled(
     )
 
 
+def _flatness(matrices: Matrices, slopes: Array) -> Array:
+    """Falls from 1 to 0 as the loss comes to depend on the weights' sizes.
+
+    Growing a weight is then a stiff direction, which the preconditioner has taken care
+    to move along slowly, and a projection would undo that.
+    """
+    sizes = matrices.each(lambda x: math.prod(x.dims)).astype(slopes.dtype)
+    slope = jnp.average(jnp.abs(slopes), weights=sizes)
+    return ((STEEP - slope) / (STEEP - FLAT)).clip(0, 1)
+
+
 def _limits(plan: Plan, matrices: Matrices, magnitudes: Array) -> Array:
     """Shortens the step of a layer that moves the predictions far more than others do.
 
@@ -113,9 +127,9 @@ def _limits(plan: Plan, matrices: Matrices, magnitudes: Array) -> Array:
         magnitudes.dtype
     )
     means = gathered(magnitudes / members.astype(magnitudes.dtype), layer, 0).sum(1)
-    effects, counted = (
-        jnp.log(nonzero(means) * sizes**0.5),
-        jnp.where(means > 0, sizes, 0),
-    )
-    typical = (effects * counted).sum() / nonzero(counted.sum())
-    return (LARGEST_EFFECT * jnp.exp(typical - effects)).clip(SHORTEST, 1)[layer]
+    effects = means * (sizes / sizes.max()) ** 0.5
+    # A geometric mean would sink with the layers that have next to no gradient yet, as
+    # half of a LoRA has, and every other layer would then be shortened.
+    counted = jnp.where(means > 0, sizes, 0)
+    typical = (effects * (counted / nonzero(counted.sum()))).sum()
+    return (LARGEST_EFFECT * typical / nonzero(effects)).clip(SHORTEST, 1)[layer]
