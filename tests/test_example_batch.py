@@ -75,6 +75,19 @@ def test_under_pmap_the_example_counts_as_it_does_on_one_device():
     assert_close(jax.tree.map(lambda x: x[1], mapped), train(), 1e-4)
 
 
+def test_an_example_with_fewer_rows_than_a_factor_is_wide_is_damped_more():
+    def loss_fn(w, x):
+        return kfac_lite.losses.l2_loss(x @ w).mean()
+
+    w, x = toys.normal(12, 12), toys.normal(3, 12)
+
+    def step(damping, **batch):
+        tx = kfac_lite.scale_by_kfac(loss_fn, x, damping=damping, estimator="per_class")
+        return jax.jit(tx.update)(w.T, tx.init(w), w, **batch)[0]
+
+    assert_close(step(0.1), step(0.4, batch=x), 1e-4)
+
+
 def mixture(params, batch):
     x, expert, _ = batch
     hidden = jnp.einsum("bi,eio->beo", x, params["experts"])

@@ -40,7 +40,7 @@ class Diagnostics(NamedTuple):
         rejected_steps: Steps of `adaptive_kfac` or `gauss_newton` that would have
             raised the loss.
         damping: The damping last in use. Under the default rule with a `loss_fn`, that
-            is 10 times the option's value.
+            is 10 times the option's value. A small example batch raises it further.
         blocks: By the path of the block's kernel, or of its only parameter.
         used_example_batch: Whether the newest statistics came from `example_batch`, and
             not from a `batch=`.
@@ -133,7 +133,7 @@ def _report(state: State, spectra: bool) -> Diagnostics:
         _array(getattr(state, "rejected_steps", zero)),
         _array(state.damping),
         blocks,
-        _array(estimates.from_example_batch) > 0,
+        (_array(estimates.example_rows) > 0).any(-1),
         _array(getattr(state, "rounded_steps", zero)),
     )
 

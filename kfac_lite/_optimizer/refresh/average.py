@@ -29,15 +29,16 @@ def average(
     finite, positive = _inspect(fresh)
     usable = due & finite & positive
 
-    added = jnp.array([measured[x].weight for x in names], dtype) * usable
+    added, rows = jnp.array([measured[x][1:] for x in names], dtype).T
     decay = jnp.where(usable, decay, 1).astype(dtype)
-    weights, fractions = accumulators._weigh(old.weights, decay, added)
+    weights, fractions = accumulators._weigh(old.weights, decay, added * usable)
     return old._replace(
         factors={
             name: accumulators._blend(old.factors[name], new, fraction)
             for name, new, fraction in zip(names, fresh, groups.scalars(fractions))
         },
         weights=weights,
+        example_rows=jnp.where(due, rows, old.example_rows),
         measured_at=jnp.where(usable, saturating_add(step, 1), old.measured_at),
         skipped_statistics=old.skipped_statistics + (due & ~finite.all()),
     )

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from kfac_lite._blocks import kronecker
+from kfac_lite._blocks.base import Block
 from kfac_lite._optimizer.plan.table import Plan
 from kfac_lite._optimizer.refresh import solvers
 from kfac_lite._optimizer.rules.base import Measured
@@ -55,7 +56,12 @@ def invert(
     )
     # Roots come first, so that their product cannot overflow.
     curvature = (by_matrix ** (1 / count[:, None])).prod(1)[matrix]
-    dampings = plan.options.rule.damping(damping, Measured(count[matrix], curvature))
+    widths, rows = (
+        factors.each(_width).astype(plan.dtype),
+        estimates.example_rows[layer],
+    )
+    measured = Measured(count[matrix], curvature, widths * (rows > 0) / nonzero(rows))
+    dampings = plan.options.rule.damping(damping, measured)
     dampings = jnp.broadcast_to(dampings, means.shape)
     # A step that is rescaled anyway is kept from underflowing under very heavy damping.
     excess = 1 if plan.options.natural else jnp.maximum(dampings, 1)
@@ -76,6 +82,14 @@ def invert(
     curvatures = jnp.where(due & ~failed, by_matrix.prod(1), kept)
     by_layer = gathered(failed[matrix], layer, False, len(plan.treatments)).any(1)
     return Cache(layout, jax.tree.map(devices.cache, inverses), curvatures), by_layer
+
+
+def _width(block: Block, axis: int) -> int:
+    """Returns how many rows a factor needs to be of full rank, if it is made of any."""
+    factor = block.factors[axis]
+    if factor.diagonal or not block.kernel:
+        return 0
+    return min(factor.size, factor.width or factor.size)
 
 
 def _solve(inverse: str, symmetric: bool, x: Array, *numbers: Any) -> Array:

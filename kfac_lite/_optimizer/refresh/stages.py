@@ -55,8 +55,6 @@ class Refresh:
             own = {i: self.devices.momenta(x[None])[0] for i, x in gradient.items()}
             measured = statistics.factors(self.call, own, state.step_key())
             new = average(old, measured, self.numbers.ema_decay, state.step, due)
-            source = jnp.where(due, statistics.from_example, old.from_example_batch)
-            new = new._replace(from_example_batch=source)
             return jax.tree.map(self.devices.factors, new)
 
         new = self._when(due, work, state.estimates._replace(eigenbases={}))

@@ -8,35 +8,39 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from kfac_lite import _blocks, _sharding
+from kfac_lite import _blocks, _sharding, parallel
 from kfac_lite._blocks.base import Block, Factors
+from kfac_lite._curvature import likelihood
 from kfac_lite._curvature.statistics import Pass
 from kfac_lite._optimizer.plan import table
 from kfac_lite._optimizer.plan.table import Plan
 from kfac_lite._optimizer.stacks.groups import Leaves
 from kfac_lite._tracing import subsample
+from kfac_lite._tracing.layers import Layer
 from kfac_lite._tracing.loss import Call
 from kfac_lite._tracing.model import Model
 
 
 class Measurement(NamedTuple):
-    """One layer's factors on one batch, and their weight in a moving average."""
+    """One layer's factors on one batch.
+
+    Attributes:
+        weight: Their weight in a moving average.
+        example_rows: How many rows of `example_batch` they rest on, if that was it.
+    """
 
     factors: Factors
     weight: Array
+    example_rows: Array
 
 
 class Statistics:
-    """The measurements that one step can make.
-
-    Attributes:
-        from_example: Whether the batch is `example_batch`.
-    """
+    """The measurements that one step can make."""
 
     def __init__(
         self, plan: Plan, call: Call | None, from_example: bool = False
     ) -> None:
-        self._plan, self.from_example = plan, from_example
+        self._plan, self._from_example = plan, from_example
         # The model runs with the shardings that it was traced with.
         self._typed = _sharding.explicit_again(call)
 
@@ -55,16 +59,25 @@ class Statistics:
         for block in plan.treatments:
             if block.name in tapped:
                 factors, weight = tapped[block.name]
+                rows = weight / self._copies(plan.layers[block.name])
             else:
                 factors = block.measure_gradient(gradient[block.leaf].conj(), None)
-                weight = jnp.ones(())
-            found[block.name] = Measurement(factors, weight.real)
+                weight = rows = jnp.ones(())
+            rows = self._from_example * rows.real
+            found[block.name] = Measurement(factors, weight.real, rows)
         return found
 
     def eigenvalues(self, call: Any, bases: Mapping[str, Factors], key: Array) -> Any:
         """Returns the curvature along these eigenvectors, by layer."""
         blocks = [block for block in self._plan.treatments if block.name in bases]
         return self._measure(Pass.eigenvalues, blocks, call, key, bases)
+
+    def _copies(self, layer: Layer) -> int:
+        """Returns how often a measurement counts each of the example's rows."""
+        plan = self._plan
+        assert plan.model is not None
+        passes = 1 if layer.unmarked else likelihood.passes(plan.estimator, plan.model)
+        return passes * parallel.sum(1, plan.options.axes)
 
     def _measure(
         self, method: Callable[..., Any], blocks: Sequence[Block], *given: Any

@@ -4,7 +4,7 @@ from kfac_lite._optimizer.rules import auto, natural, orthogonal, polar, rms
 from kfac_lite._optimizer.rules.base import StepRule
 
 RULES = {
-    "auto": StepRule(auto.choose),
+    "auto": StepRule(auto.choose, auto.damping),
     "rms": StepRule(rms.choose),
     "polar": StepRule(polar.choose),
     "orthogonal": StepRule(orthogonal.choose),

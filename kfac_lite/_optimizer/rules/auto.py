@@ -5,9 +5,12 @@ or a vector Adam's step. `step/length.py` then sizes them. docs/mathematics.md s
 the whole, and docs/benchmarks.md says what each constant is worth.
 """
 
+import jax.numpy as jnp
+from jax import Array
+
 from kfac_lite._blocks.base import Block
 from kfac_lite._optimizer.rules import polar, rms
-from kfac_lite._optimizer.rules.base import Direction
+from kfac_lite._optimizer.rules.base import Direction, Measured
 from kfac_lite._tracing.layers import Layer
 
 # What the user's damping is multiplied by, if there is a loss to measure.
@@ -27,3 +30,8 @@ def choose(block: Block, layer: Layer, estimator: str) -> Direction | None:
     if not layer.hidden:
         return rms.choose(block, layer, estimator)
     return Direction("orthogonal", (-0.5, -0.5), ITERATIONS, whitened=True)
+
+
+def damping(damping: Array, measured: Measured) -> Array:
+    """The example batch never changes, so its accidents do not average out."""
+    return damping * jnp.maximum(measured.scarcity, 1)

@@ -36,10 +36,12 @@ class Measured(NamedTuple):
     Attributes:
         factors: How many factors its layer has.
         curvature: The geometric mean of those factors' mean eigenvalues.
+        scarcity: Its width over the example batch's rows, if it was measured on those.
     """
 
     factors: ArrayLike
     curvature: Array
+    scarcity: ArrayLike = 0
 
 
 class StepRule(NamedTuple):

@@ -28,17 +28,18 @@ class Estimates(NamedTuple):
         eigenbases: For EKFAC, by layer: each factor's eigenvectors, the moving average
             of the "eigenvalues" measured along them, and its "weight".
         weights: The total weight of each layer's factors.
+        example_rows: The rows of the last gathering, or 0 unless it measured
+            `example_batch`.
         measured_at: One more than the step that last added to them, or 0.
         inverted_from: What `measured_at` was when the preconditioner was last built.
-        from_example_batch: 1 if the last statistics came from `example_batch`, else 0.
     """
 
     factors: dict[str, Factors]
     eigenbases: dict[str, dict[str, Array]]
     weights: Array
+    example_rows: Array
     measured_at: Array
     inverted_from: Array
-    from_example_batch: Array
     skipped_statistics: Array
     failed_factorizations: Array
 

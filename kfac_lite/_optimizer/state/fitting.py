@@ -81,6 +81,7 @@ def _fit_estimates(target: Nested, stored: Nested) -> Nested:
             for name, x in bases.items()
         },
         "weights": vector("weights", set()),
+        "example_rows": vector("example_rows", set()),
         "measured_at": vector("measured_at", set()),
         "inverted_from": vector("inverted_from", new_basis),
     }

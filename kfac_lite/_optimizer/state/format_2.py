@@ -11,9 +11,10 @@ from kfac_lite._optimizer.state.fitting import Nested
 
 
 def upgrade(state: Nested, rule: str, moments: Mapping[str, Any]) -> Nested:
+    estimates = state["estimates"]
     return state | {
         "format_version": 3,
-        "estimates": state["estimates"] | {"from_example_batch": 0},
+        "estimates": estimates | {"example_rows": 0 * estimates["weights"]},
         "rounded_steps": 0,
         "cache": {"layout": 0},
     }

@@ -122,7 +122,7 @@ def _shapes(kind: type[State], plan: Plan) -> dict[str, Any]:
         "key": Shape((2,), jnp.uint32),
         "rule": {plan.options.step_rule: {"last_damping": number}},
         "estimates": Estimates(
-            factors, eigenbases, amounts, steps, steps, count, count, count
+            factors, eigenbases, amounts, amounts, steps, steps, count, count
         ),
         "cache": Cache(
             count, inverses, vector(sum(x.count for x in plan.groups if not x.ekfac))
