@@ -85,7 +85,7 @@ def train(run: runs.Run) -> None:
         number, params, opt_state, _ = state
         batch = run.split(sample(images, number))
         loss, grads = jax.value_and_grad(loss_fn)(params, batch)
-        # K-FAC: it needs `batch=`, which Adam and SGD ignore.
+        # K-FAC: it measures the curvature on `batch=`, which the others ignore.
         updates, opt_state = tx.update(grads, opt_state, params, batch=batch)
         params = optax.apply_updates(params, updates)
         trace = runs.Trace({"loss": loss}, grads, updates)

@@ -135,7 +135,7 @@ def train(model: GPT, run: runs.Run) -> None:
             loss, grads = jax.value_and_grad(loss_fn)(params, batch)
         else:
             scale, _, loss, grads = scale.value_and_grad(loss_fn)(params, batch)
-        # K-FAC: it needs `batch=`, which Adam and SGD ignore.
+        # K-FAC: it measures the curvature on `batch=`, which the others ignore.
         updates, opt_state = tx.update(grads, opt_state, params, batch=batch)
         params = optax.apply_updates(params, updates)
         trace = runs.Trace({"loss": loss}, grads, updates)
