@@ -65,6 +65,11 @@ class Matrices:
         """Returns a vector, from a value for each block."""
         return np.concatenate([np.zeros(0, int), *(x.each(value) for x in self.groups)])
 
+    @property
+    def sizes(self) -> np.ndarray:
+        """The number of entries in each matrix, without its padding."""
+        return self.each(lambda block: math.prod(block.dims))
+
     def map(self, function: Callable[..., Array], *arguments: Any) -> Stacks:
         """Applies an entrywise function to stacks, and to vectors of their numbers."""
         spans = end_to_end([group.count for group in self.groups])
@@ -90,7 +95,7 @@ class Matrices:
         longest = max(x.shape[1] for each in rows for x in each)
         sums = join([pad(x, [longest]) for own in zip(*rows) for x in own]).sum(1)
         sums = sums.reshape(len(rows[0]), -1)
-        return sums / self.each(lambda x: math.prod(x.dims)).astype(sums.dtype)
+        return sums / self.sizes.astype(sums.dtype)
 
     def bias_rows(self) -> Stacks:
         """Returns whether each entry belongs to a bias."""

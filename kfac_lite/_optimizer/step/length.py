@@ -1,7 +1,5 @@
 """Gives each matrix's direction its length."""
 
-import math
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -105,8 +103,7 @@ def _flatness(matrices: Matrices, slopes: Array) -> Array:
     Growing a weight is then a stiff direction, which the preconditioner has taken care
     to move along slowly, and a projection would undo that.
     """
-    sizes = matrices.each(lambda x: math.prod(x.dims)).astype(slopes.dtype)
-    slope = jnp.average(jnp.abs(slopes), weights=sizes)
+    slope = jnp.average(jnp.abs(slopes), weights=matrices.sizes.astype(slopes.dtype))
     return ((STEEP - slope) / (STEEP - FLAT)).clip(0, 1)
 
 
@@ -123,9 +120,7 @@ def _limits(plan: Plan, matrices: Matrices, magnitudes: Array) -> Array:
         [np.arange(x.stack) for group in plan.groups for x in group.blocks]
     )
     layer = np.cumsum(firsts % members == 0) - 1
-    sizes = np.bincount(layer, matrices.each(lambda x: math.prod(x.dims))).astype(
-        magnitudes.dtype
-    )
+    sizes = np.bincount(layer, matrices.sizes).astype(magnitudes.dtype)
     means = gathered(magnitudes / members.astype(magnitudes.dtype), layer, 0).sum(1)
     effects = means * (sizes / sizes.max()) ** 0.5
     # A geometric mean would sink with the layers that have next to no gradient yet, as
