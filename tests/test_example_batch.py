@@ -75,6 +75,21 @@ def test_under_pmap_the_example_counts_as_it_does_on_one_device():
     assert_close(jax.tree.map(lambda x: x[1], mapped), train(), 1e-4)
 
 
+def test_the_examples_rows_count_once_over_steps_and_devices():
+    tx = kfac_lite.kfac(3e-2, LOSS, BATCH, axis_name="devices")
+
+    def rows(batch):
+        def step(state, _):
+            return tx.update(GRADS, state, PARAMS, batch=batch)[1], None
+
+        state = jax.lax.scan(step, tx.init(PARAMS), length=3)[0]
+        return state[0].estimates.example_rows
+
+    two = jax.tree.map(lambda *x: jnp.stack(x), BATCH, OTHER)
+    fixed, fresh = jax.pmap(lambda x: (rows(None), rows(x)), "devices")(two)
+    assert (fixed == 16).all() and (fresh == 0).all()
+
+
 def test_an_example_with_fewer_rows_than_a_factor_is_wide_is_damped_more():
     def loss_fn(w, x):
         return kfac_lite.losses.l2_loss(x @ w).mean()
