@@ -13,9 +13,8 @@ from kfac_lite.linalg._common import abs_square, nonzero, safe_sqrt
 
 # The root mean square of a typical step of Adam's, so that learning rates carry over.
 STEP_RMS = 0.2
-# A layer's step is shortened once its effect is this many times the typical one, but to
-# no less than this fraction.
-LARGEST_EFFECT, SHORTEST = 3.0, 0.1
+# The limit on a layer's effect leaves it at least this fraction of its step.
+SHORTEST = 0.1
 # The projection is whole while the gradient's mean slope along the weights is below the
 # first of these, and is gone at the second.
 FLAT, STEEP = 0.04, 0.06
@@ -108,10 +107,11 @@ def _flatness(matrices: Matrices, slopes: Array) -> Array:
 
 
 def _limits(plan: Plan, matrices: Matrices, magnitudes: Array) -> Array:
-    """Shortens the step of a layer that moves the predictions far more than others do.
+    """Lets no layer move the predictions more than all would, were each typical.
 
-    For steps of one size, that effect is in proportion to the norm of the layer's
-    gradient. The groups, experts or modes that one product applies count as one layer.
+    For steps of one size, a layer's effect is in proportion to the norm of its
+    gradient, and L independent effects add up to √L times one. The groups, experts or
+    modes that one product applies count as one layer.
     """
     members = matrices.each(
         lambda x: max((use.groups for use in plan.layers[x.name].uses), default=1)
@@ -127,4 +127,5 @@ def _limits(plan: Plan, matrices: Matrices, magnitudes: Array) -> Array:
     # half of a LoRA has, and every other layer would then be shortened.
     counted = jnp.where(means > 0, sizes, 0)
     typical = (effects * (counted / nonzero(counted.sum()))).sum()
-    return (LARGEST_EFFECT * typical / nonzero(effects)).clip(SHORTEST, 1)[layer]
+    together = typical * jnp.sqrt((means > 0).sum(dtype=typical.dtype))
+    return (together / nonzero(effects)).clip(SHORTEST, 1)[layer]
