@@ -37,10 +37,10 @@ def league(records: Sequence[Record]) -> str:
     }
     leads = {name: x for name, x in leads.items() if any(x.values())}
     rows: list[Record] = [{"job": name, **x} for name, x in leads.items()]
-    groups = {
-        "the tuning jobs but autoencoder": set(jobs.TUNING) - {"autoencoder"},
-        "the check jobs": set(jobs.CHECK),
-        "all": {record["race"] for record in records},
+    groups: dict[str, Sequence[str]] = {
+        "the tuning jobs": jobs.TUNING,
+        "the check jobs": jobs.CHECK,
+        "all": [record["race"] for record in records],
     }
     for title, names in groups.items():
         members = [x for name, x in leads.items() if name.removesuffix(_SEED) in names]
@@ -96,7 +96,7 @@ def other(name: str, record: Record) -> str:
 def details(name: str, row: Record) -> dict[str, Any]:
     """Returns the cells that say how an optimizer was tuned, and what it scored."""
     fresh = {run["steps"] for run in row["runs"] if run["seed"]}
-    best = _leads.tuned(row["tuning"])
+    best = _leads.tuned(row["tuning"] or row["runs"])
     settings = best["values"] | best.get("options", {})
     pace = row.get("step_seconds", _leads.pace(row["runs"] or row["tuning"]))
     return {
