@@ -64,7 +64,7 @@ def load(name: str, size: str, widths: tuple[int, ...] = ()) -> Problem:
 
     entrants = {
         "gauss_newton": entrant(lambda _: kfac_lite.gauss_newton(*loss), 10_000),
-        "jacobian": Entrant(functools.partial(_by_hand, problem, 4), 10_000, {}),
+        "jacobian": Entrant(functools.partial(_by_hand, problem), 10_000, {}),
     }
     if max(config.widths) > 512:  # The Jacobian would not fit.
         del entrants["jacobian"]
@@ -106,7 +106,7 @@ def _soap(values: Values) -> optax.GradientTransformation:
     )
 
 
-def _by_hand(problem: pinn.Problem, groups: int, values: Values) -> tuple[Any, Any]:
+def _by_hand(problem: pinn.Problem, values: Values) -> tuple[Any, Any]:
     def step(params: Any, damping: Array, number: Array) -> tuple[Any, Array]:
         (flat, unravel), batch = ravel_pytree(params), problem.batch(number)
         scales = len(batch[0]) ** -0.5, (problem.weight / len(batch[1])) ** 0.5
@@ -122,7 +122,7 @@ def _by_hand(problem: pinn.Problem, groups: int, values: Values) -> tuple[Any, A
 
             return jax.vmap(jax.grad(at), (None, 0))(flat, points)
 
-        inside = [rows(0, x) for x in jnp.array_split(batch[0], groups)]
+        inside = [rows(0, x) for x in jnp.array_split(batch[0], 4)]
         flat, damping = gauss_newton.step(
             residuals, [*inside, rows(1, batch[1])], flat, damping
         )

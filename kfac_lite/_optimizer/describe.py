@@ -9,7 +9,7 @@ import jax
 
 from kfac_lite import tree
 from kfac_lite._blocks.base import Block, Factor
-from kfac_lite._optimizer import kfac
+from kfac_lite._optimizer import kfac, shell
 from kfac_lite._optimizer.plan.table import Plan
 from kfac_lite._optimizer.state.fields import KfacState
 from kfac_lite._tracing import modules, parameters
@@ -78,7 +78,7 @@ def describe(
     }
     options |= {"loss_fn": loss_fn, "example_batch": shapes, "example_params": example}
     tx = kfac.kfac(chained.pop("learning_rate", 1.0), **chained, **options)
-    plan = kfac.plan_of(kfac.scale_by_kfac(**options), params)
+    plan = shell.plan_of(kfac.scale_by_kfac(**options), params)
     with warnings.catch_warnings(action="ignore"):  # The table names the fallbacks.
         state, *rest = jax.eval_shape(tx.init, params)
     spell = parameters.names if modules.is_model(example) else parameters.paths

@@ -59,10 +59,10 @@ class ExampleBatch:
         size = whole.size if jax.process_count() > 1 else 1
         every_host = size > max(jax.device_count() - _fewest_devices_on_a_host(), 1)
         with jax.core.eval_context():
-            arrays = [_on_this_host(x, every_host) for x in self._values]
+            arrays = [_on_data(_on_this_host, x, every_host) for x in self._values]
         if size > 1 and not every_host:
             own = _sharding.placement(params)[0] or whole
-            arrays = [_from_first_device(x, own) for x in arrays]
+            arrays = [_on_data(_from_first_device, x, own) for x in arrays]
         # Behind the barrier, the compiler does not try to evaluate the model on it.
         arrays = jax.lax.optimization_barrier(arrays)
         for i, sharding in enumerate(self._shardings):
@@ -100,18 +100,25 @@ def _fewest_devices_on_a_host() -> int:
     return min(collections.Counter(x.process_index for x in jax.devices()).values())
 
 
-def _on_this_host(x: Any, from_first_host: bool) -> Any:
-    """Returns all of an array, as a constant that a program can hold."""
+def _on_data(function: Callable[[Any, Any], Any], x: Any, argument: Any) -> Any:
+    """Applies a function to an array or to a random key's data. A tracer is left."""
     if isinstance(x, jax.core.Tracer):
         return x
-    sharded = isinstance(x, jax.Array) and not x.is_fully_addressable
-    if not (sharded or from_first_host):
-        return x
-    if parameters.is_key(x):
-        data = _on_this_host(jax.random.key_data(x), from_first_host)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-    if sharded:
+    if not parameters.is_key(x):
+        return function(x, argument)
+    with jax.core.eval_context():
+        data = jax.random.key_data(x)
+    return jax.random.wrap_key_data(
+        function(data, argument), impl=jax.random.key_impl(x)
+    )
+
+
+def _on_this_host(x: Any, from_first_host: bool) -> Any:
+    """Returns all of an array, as a constant that a program can hold."""
+    if isinstance(x, jax.Array) and not x.is_fully_addressable:
         return multihost_utils.process_allgather(x, tiled=True)
+    if not from_first_host:
+        return x
     # JAX refuses this under `pmap`, of which another thread knows nothing.
     with futures.ThreadPoolExecutor(1) as thread:
         first = thread.submit(_broadcast, x, jax.enable_x64.value).result()
@@ -125,14 +132,9 @@ def _broadcast(x: Any, x64: bool) -> Any:
 
 def _from_first_device(x: Any, mesh: Any) -> Any:
     """Returns the value that `x` has on the host of the mesh's first device."""
-    if isinstance(x, jax.core.Tracer):
-        return x
-    with jax.core.eval_context():
-        data = np.asarray(jax.random.key_data(x) if parameters.is_key(x) else x)
+    data = np.asarray(x)
     data = data.astype(jax.dtypes.canonicalize_dtype(data.dtype))
     found = _fetch(data, mesh) if is_tracing() else _send(data, mesh)
-    if parameters.is_key(x):
-        return jax.random.wrap_key_data(found, impl=jax.random.key_impl(x))
     # A Python number keeps its weak type.
     return jax.lax.full_like(x, found) if isinstance(x, float) else found
 

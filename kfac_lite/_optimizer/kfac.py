@@ -7,15 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from kfac_lite._optimizer import inputs, options, update
+from kfac_lite._optimizer import options, update
 from kfac_lite._optimizer.inputs import Inputs
 from kfac_lite._optimizer.options import Numbers, Options
-from kfac_lite._optimizer.plan import table
-from kfac_lite._optimizer.plan.table import Plan
 from kfac_lite._optimizer.rules import RULES, auto
-from kfac_lite._optimizer.state import fresh, pytree, versions
+from kfac_lite._optimizer.shell import Optimizer
 from kfac_lite._optimizer.state.fields import KfacState
-from kfac_lite._tracing import parameters
 from kfac_lite._tracing.loss import LossFn
 from kfac_lite.linalg._common import choose, usual_promotion
 
@@ -215,67 +212,12 @@ def scale_by_kfac(
             f'`{option}` needs `step_rule="natural"`: under "{step_rule}" the learning '
             "rate alone fixes the size of the step."
         )
-    optimizer = Kfac(
-        static.resolved(damping),
-        numbers,
-        Inputs(static, loss_fn, example_batch, has_aux, example_params),
-    )
-    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-
-
-class Kfac:
-    """The two functions of `scale_by_kfac`, which keep nothing between calls."""
-
-    def __init__(self, static: Options, numbers: Numbers, given: Inputs) -> None:
-        self._options, self._numbers, self._inputs = static, numbers, given
-
-    def plan(self, params: optax.Params) -> Plan:
-        return table.make(self._options, params, self._inputs.at_init(params))
-
-    @usual_promotion
-    def init(self, params: optax.Params) -> KfacState:
-        if pytree.is_placeholder(params):
-            return pytree.template(KfacState, params)
-        plan, numbers = self.plan(params), self._at(jnp.zeros((), jnp.int32))
-        plan.warn_of_fallbacks()
-        return fresh.make(KfacState, plan, params, numbers.seed, numbers.damping)
-
-    @usual_promotion
-    def update(
-        self,
-        updates: optax.Updates,
-        state: Any,
-        params: Any = None,
-        *,
-        batch: Any = None,
-        full_params: Any = None,
-        **extra_args: Any,
-    ) -> tuple[optax.Updates, KfacState]:
-        versions.check(state, self._options.step_rule)
-        if not parameters.shapes(updates):
-            return updates, state
-        call, example = (
-            self._inputs.at_update(params, batch, full_params),
-            self._inputs.example,
-        )
-        source = "example" if call and batch is None else "batch"
-        if call and example.is_empty(call.batch):
-            call, source = call.on(example.zeros()), "empty"
-        numbers, weights = self._at(state.calls), inputs.trained(updates, params)
-        return update.update(
-            (self._options, source), call, numbers, updates, state, weights
-        )
-
-    def _at(self, step: jax.Array) -> Numbers:
-        numbers = options.at_step(self._numbers, step)
-        heavy = self._options.default and self._inputs.loss
-        multiple = auto.HEAVY_DAMPING if heavy else 1
-        return numbers._replace(damping=multiple * numbers.damping)
-
-
-def plan_of(direction: Any, params: optax.Params) -> Plan:
-    """Returns the plan that a result of `scale_by_kfac` follows."""
-    return direction.init.__self__.plan(params)
+    inputs = Inputs(static, loss_fn, example_batch, has_aux, example_params)
+    if static.default and loss_fn is not None:
+        numbers = numbers._replace(damping=auto.heavier(damping))
+    return Optimizer(
+        static.resolved(damping), numbers, inputs, KfacState, update.take
+    ).transformation()
 
 
 def _refuse_weight_decay(weight_decay: Any) -> None:

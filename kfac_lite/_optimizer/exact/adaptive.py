@@ -13,13 +13,14 @@ from kfac_lite import _sharding
 from kfac_lite._blocks import kronecker
 from kfac_lite._optimizer import options
 from kfac_lite._optimizer.exact.control import Objective, unfrozen
+from kfac_lite._optimizer.exact.memory import with_last_step
 from kfac_lite._optimizer.exact.quadratic import Quadratic
-from kfac_lite._optimizer.exact.shell import Exact
 from kfac_lite._optimizer.inputs import Inputs
 from kfac_lite._optimizer.options import Numbers, Options
 from kfac_lite._optimizer.plan.table import Plan
 from kfac_lite._optimizer.refresh.stages import Refresh
 from kfac_lite._optimizer.refresh.statistics import Statistics
+from kfac_lite._optimizer.shell import Optimizer
 from kfac_lite._optimizer.stacks.devices import Devices
 from kfac_lite._optimizer.stacks.groups import Leaves
 from kfac_lite._optimizer.stacks.matrices import Matrices
@@ -103,16 +104,13 @@ def adaptive_kfac(
     numbers = Numbers(damping, ema_decay, *periods, seed, cg_iterations=cg_iterations)
     axes = options.axes_of(axis_name)
     static = Options("adaptive", axes, estimator, inverse, True, max_factor_size)
-    optimizer = Exact(
-        static.resolved(damping),
-        Inputs(static, loss_fn, example_batch, has_aux, example_params),
-        numbers.checked(),
-        _step,
-        lambda plan, _: plan.warn_of_fallbacks(),
-    )
-    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    given = Inputs(static, loss_fn, example_batch, has_aux, example_params)
+    return Optimizer(
+        static.resolved(damping), numbers.checked(), given, ExactState, _step
+    ).transformation()
 
 
+@with_last_step
 def _step(
     plan: Plan,
     call: Call,

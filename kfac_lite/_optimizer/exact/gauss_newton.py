@@ -14,12 +14,13 @@ from kfac_lite import _sharding, parallel
 from kfac_lite._curvature import jacobian
 from kfac_lite._optimizer import options
 from kfac_lite._optimizer.exact.control import Objective
+from kfac_lite._optimizer.exact.memory import with_last_step
 from kfac_lite._optimizer.exact.quadratic import Quadratic, dot
-from kfac_lite._optimizer.exact.shell import Exact
 from kfac_lite._optimizer.exact.system import System, check_size
 from kfac_lite._optimizer.inputs import Inputs
 from kfac_lite._optimizer.options import Options
 from kfac_lite._optimizer.plan.table import Plan
+from kfac_lite._optimizer.shell import Optimizer
 from kfac_lite._optimizer.stacks.groups import Leaves
 from kfac_lite._optimizer.state.fields import ExactState, saturating_add
 from kfac_lite._tracing.loss import Call, LossFn
@@ -117,16 +118,13 @@ def gauss_newton(
     if damping is None:
         damping = 0.0 if learning_rate is None else _FIXED_DAMPING
     static = Options("gauss_newton", options.axes_of(axis_name))
-    optimizer = Exact(
-        static,
-        Inputs(static, loss_fn, example_batch, has_aux, example_params),
-        _Numbers(learning_rate, damping, momentum, norm_constraint),
-        _step,
-        functools.partial(check_size, devices=1),
-    )
-    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    numbers = _Numbers(learning_rate, damping, momentum, norm_constraint)
+    given = Inputs(static, loss_fn, example_batch, has_aux, example_params)
+    check = functools.partial(check_size, devices=1)
+    return Optimizer(static, numbers, given, ExactState, _step, check).transformation()
 
 
+@with_last_step
 def _step(
     plan: Plan,
     call: Call,

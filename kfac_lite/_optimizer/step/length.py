@@ -1,8 +1,11 @@
-"""Gives each matrix's direction its length."""
+"""Gives each direction its length."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from kfac_lite._optimizer.plan.table import Plan
 from kfac_lite._optimizer.stacks.factors import gathered
@@ -93,6 +96,17 @@ def scaled(
         matrices.bias_rows(),
         jnp.where(kernel > _FROZEN * bias, lengths, 0),
         jnp.where(bias > _FROZEN * kernel, lengths, 0),
+    )
+
+
+def capped(steps: Leaves, momentum: Leaves, limit: ArrayLike | None) -> Leaves:
+    """Caps the natural step's squared Fisher norm. An infinite limit caps nothing."""
+    if limit is None:
+        return steps
+    squared_norm = optax.tree.vdot(steps, momentum).real
+    excess = squared_norm / jnp.where(squared_norm > limit, limit, 1)
+    return optax.tree.scale(
+        jax.lax.rsqrt(jnp.where(squared_norm > limit, excess, 1)), steps
     )
 
 
