@@ -114,7 +114,8 @@ def default_steps(layers, damping):
     slopes = np.clip([np.mean(x[0] * u) for x, u in zip(layers, units)] / means, -1, 1)
     flatness = np.interp(np.average(np.abs(slopes), 0, sizes), [0.04, 0.06], [1, 0])
     effects = np.sqrt(sizes) * means
-    limits = np.clip(3 * np.average(effects, 0, sizes) / effects, 0.1, 1)
+    together = np.sqrt(len(layers)) * np.average(effects, 0, sizes)
+    limits = np.clip(together / effects, 0.1, 1)
     for (m, _, a, g, hidden), unit, slope, limit in zip(layers, units, slopes, limits):
         a, g = (damped(x, damping, -0.5) for x in (a, g))
         x = a @ m @ g
@@ -164,6 +165,19 @@ def test_layers_that_have_next_to_no_gradient_do_not_shorten_the_others():
     tx = kfac_lite.scale_by_kfac()
     steps, _ = jax.jit(tx.update)(grads, tx.init(params), params)
     np.testing.assert_allclose([np.mean(x**2) ** 0.5 for x in steps], 0.2, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    "depth, frozen, shortened", [(3, 0, 1), (3, 37, 1), (40, 0, 0)]
+)
+def test_a_steep_head_is_shortened_on_a_few_trained_layers_and_not_on_many(
+    depth, frozen, shortened
+):
+    """A SIREN's head must be held back, and a pretrained model's new one must not."""
+    body = [normal(8, 8, seed=i) * (i < depth) for i in range(depth + frozen)]
+    grads, tx = [*body, 10 * normal(8, 2)], kfac_lite.scale_by_kfac()
+    steps, _ = jax.jit(tx.update)(grads, tx.init(grads))
+    assert (np.mean(steps[-1] ** 2) ** 0.5 < 0.19) == shortened
 
 
 @pytest.mark.parametrize("outputs", [3, 7, 2000])
