@@ -44,7 +44,7 @@ def test_the_peers_jacobian_is_that_of_the_examples_loss():
     config = pinn.get_config()
     config.update(equation="burgers", widths=(3,), interior_points=8, boundary_points=4)
     problem, params = pinn.Problem(config), pinn.first_params((3,), 0)
-    step = jax.jit(equations._by_hand(problem, 2, {})[1])
+    step = jax.jit(equations._by_hand(problem, {})[1])
     moved = optax.tree.sub(step(params, 50.0, 0)[0], params)
 
     @jax.jit
