@@ -46,6 +46,7 @@ def choose(name: str, value: object, allowed: Sequence[str]) -> None:
         raise ValueError(f"`{name}` must be one of {choices}; got {value!r}.")
 
 
+@jax.jit(inline=True)  # The iterations call this often, and it is then traced once.
 def add_diagonal(matrix: Array, value: ArrayLike) -> Array:
     """Adds `value`, a scalar or one number per matrix, to the diagonals."""
     value = jnp.asarray(value, matrix.dtype)[..., None, None]

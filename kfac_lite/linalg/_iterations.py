@@ -29,6 +29,7 @@ _QUICK_CONDITION = 1e4
 _LIFT = 256
 
 
+@functools.cache
 def _quintics(low: float, steps: int) -> list[tuple[float, float, float]]:
     """Returns odd quintics whose composition maps [low, 1] close to 1.
 
@@ -85,6 +86,7 @@ def orthogonalize(
     return polar_iterations(x.astype(dtype or x.dtype), steps).astype(x.dtype)
 
 
+@jax.jit(static_argnames="steps", inline=True)
 def polar_iterations(x: Array, steps: int) -> Array:
     """The iterations of `orthogonalize`, on matrices whose Frobenius norm is 1."""
     wide = x.shape[-2] <= x.shape[-1]

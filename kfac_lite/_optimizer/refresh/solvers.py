@@ -11,6 +11,7 @@ from kfac_lite import linalg
 from kfac_lite.linalg._common import pseudo_power, wants_full_precision
 
 
+@jax.jit(static_argnames=("inverse", "symmetric"), inline=True)
 def root(inverse: str, symmetric: bool, x: Array, damping: Array) -> Array:
     """Returns R, which is ``(x + damping I) ** -0.5``, or NaN where that fails.
 
