@@ -98,8 +98,8 @@ def parameters_of(predict, x):
     every = {
         k: normal(*shape, seed=i) / 2 for i, (k, shape) in enumerate(SHAPES.items())
     }
-    grads = jax.grad(lambda p: jnp.sum(jnp.sin(predict(p, x))))(every)
-    return {k: x for k, x in every.items() if grads[k].any()}
+    grads = jax.jit(jax.grad(lambda p: jnp.sum(jnp.sin(predict(p, x)))))(every)
+    return {k: x for k, x in every.items() if np.asarray(grads[k]).any()}
 
 
 def step_of(loss_fn, params, x, grads, **options):
@@ -139,7 +139,7 @@ def test_the_step_is_the_dense_solve_in_either_space(name, examples, monkeypatch
         return squares(predict(p, x))
 
     # A penalty makes this a gradient that `loss_fn` does not explain.
-    grads = optax.tree.add_scale(jax.grad(loss_fn)(params, x), 0.01, params)
+    grads = optax.tree.add_scale(jax.jit(jax.grad(loss_fn))(params, x), 0.01, params)
     want = dense_step(lambda p: predict(p, x), squares, params, grads)
     assert_close(step_of(loss_fn, params, x, grads), want, 1e-9)
     assert "".join(sorted(params)[i] for i in seen[0].plain) == plain
@@ -202,7 +202,7 @@ def test_two_likelihoods_a_prior_and_a_frozen_parameter(factored, monkeypatch):
     def loss_fn(p, _):
         return likelihood(predict(p))
 
-    grads = jax.grad(loss_fn)(params, x) | {"b": jnp.zeros(4)}
+    grads = jax.jit(jax.grad(loss_fn))(params, x) | {"b": jnp.zeros(4)}
     got, own = step_of(loss_fn, params, x, grads), {k: params[k] for k in "uvw"}
     want = dense_step(
         lambda p: predict(params | p), likelihood, own, [grads[k] for k in own]

@@ -24,7 +24,7 @@ class Regression:
         self.y, self.mixing = normal(rows, 3, seed=1), normal(3, 3) + 2 * np.eye(3)
         self.params = {"w": normal(inputs, 3), "b": normal(3)}
         self.losses = toys.losses_at(level)
-        self.grads = jax.grad(self.loss_fn)(self.params, self.x)
+        self.grads = jax.jit(jax.grad(self.loss_fn))(self.params, self.x)
         self.d = self.matrix(self.grads)
         self.rows = np.hstack([self.x, np.ones((rows, 1))])
         self.a, self.g = self.rows.T @ self.rows / rows, self.mixing @ self.mixing.T
@@ -99,7 +99,7 @@ def deep_step(loss_fn, outputs=3, **options):
     params = {n: normal(*s, seed=i) for i, (n, s) in enumerate(shapes.items())}
     batch = jnp.arange(12) % 7
     tx = kfac_lite.scale_by_kfac(loss_fn, batch, **{"estimator": "exact"} | options)
-    grads = jax.grad(loss_fn)(params, batch)
+    grads = jax.jit(jax.grad(loss_fn))(params, batch)
     return tx.update(grads, tx.init(params), params, batch=batch)[0]
 
 
@@ -230,7 +230,7 @@ def test_only_the_default_shortens_the_step_of_a_layer_with_an_outsized_effect(r
             return losses.l2_loss(h, jnp.ones_like(h)).mean()
 
         tx = kfac_lite.scale_by_kfac(loss_fn, x, step_rule=rule)
-        grads = jax.grad(loss_fn)(params, x)
+        grads = jax.jit(jax.grad(loss_fn))(params, x)
         steps, _ = jax.jit(tx.update)(grads, tx.init(params), params, batch=x)
         return np.sqrt([np.mean(step**2) for step in steps])
 
@@ -294,7 +294,7 @@ def test_ekfac_measures_the_curvature_along_the_eigenvectors():
     p = jax.nn.sigmoid(x @ w @ normal(2, 2))
     g = normal(2, 2) @ np.diag((p * (1 - p)).sum(0)) @ normal(2, 2).T
     basis = np.kron(np.linalg.eigh(x.T @ x)[1], np.linalg.eigh(g)[1])
-    grads = jax.grad(loss_fn)(w, x)
+    grads = jax.jit(jax.grad(loss_fn))(w, x)
     want = basis @ (basis.T @ flat(grads) / np.diag(basis.T @ hessian @ basis))
     tx = kfac_lite.scale_by_kfac(
         loss_fn, x, estimator="exact", inverse="ekfac", step_rule="natural", damping=0.0
@@ -352,7 +352,7 @@ def test_layers_that_share_an_input_keep_their_own_steps(widths):
         return losses.l2_loss(jnp.hstack(z)).sum()
 
     tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact", step_rule="rms")
-    grads = jax.grad(loss_fn)(params, x)
+    grads = jax.jit(jax.grad(loss_fn))(params, x)
     got = tx.update(grads, tx.init(params), params, batch=x)[0]
     for name, a in inputs.items():
         g = np.diag(gains[name] ** 2)
