@@ -91,7 +91,7 @@ class Plan:
             lines.append(f"The empirical Fisher is in use: {self.model.unmarked}.")
         if lines:
             lines.append("`kfac_lite.describe` lists every parameter.")
-            warnings.warn("\n".join(lines), stacklevel=4)
+            warnings.warn("\n".join(lines), stacklevel=5)
 
 
 def make(options: Options, own: PyTree, call: Call | None) -> Plan:
