@@ -40,7 +40,8 @@ class Given(NamedTuple):
     call: Call | None
 
 
-# Also takes the numeric options and the state, and returns the step and the new state.
+# Maps the plan, the batch's source, the numeric options, the state and the arrays, to
+# the step and the new state.
 Step = Callable[[Plan, Source, Any, Any, Given], tuple[Leaves, Any]]
 
 

@@ -29,9 +29,8 @@ def with_last_step(step: _ExactStep) -> Step:
     ) -> tuple[Leaves, ExactState]:
         assert given.call is not None
         if source == "empty":
-            return optax.tree.zeros_like(given.gradient), state.counted(
-                jnp.array(False)
-            )
+            skipped = state.counted(taken=jnp.array(False))
+            return optax.tree.zeros_like(given.gradient), skipped
         last = plan.leaves(state.last_update)
         gradient = {
             i: _sharding.reshard_like(given.gradient[i].astype(x.dtype), x)

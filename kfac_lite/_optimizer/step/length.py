@@ -121,7 +121,7 @@ def _flatness(matrices: Matrices, slopes: Array) -> Array:
 
 
 def _limits(plan: Plan, matrices: Matrices, magnitudes: Array) -> Array:
-    """Lets no layer move the predictions more than all would, were each typical.
+    """Shortens a step that moves the predictions more than a whole model's would.
 
     For steps of one size, a layer's effect is in proportion to the norm of its
     gradient, and L independent effects add up to √L times one. The groups, experts or
