@@ -214,7 +214,9 @@ def scale_by_kfac(
         )
     inputs = Inputs(static, loss_fn, example_batch, has_aux, example_params)
     if static.default and loss_fn is not None:
-        numbers = numbers._replace(damping=auto.heavier(damping))
+        numbers = numbers._replace(
+            damping=lambda step: auto.HEAVY_DAMPING * options.at_step(damping, step)
+        )
     return Optimizer(
         static.resolved(damping), numbers, inputs, KfacState, update.take
     ).transformation()

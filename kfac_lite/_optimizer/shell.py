@@ -31,7 +31,8 @@ class Given(NamedTuple):
     """The arrays that a step is given, besides its state.
 
     Attributes:
-        weights: The parameters, if `update` was given them.
+        weights: The parameters, if `update` was given them. The exact optimizers get
+            none, since they read them from `call`.
         call: The loss with its arguments, if there is a loss.
     """
 
@@ -95,7 +96,8 @@ class Optimizer:
             call, source = call.on(self.inputs.example.zeros()), "empty"
         numbers = options.at_step(self.numbers, state.calls)
         settings = self.options, self.step, source
-        weights = inputs.trained(updates, params)
+        exact = self.options.step_rule in options.EXACT
+        weights = None if exact else inputs.trained(updates, params)
         return _update(settings, call, numbers, updates, state, weights)
 
 

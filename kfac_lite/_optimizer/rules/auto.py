@@ -6,7 +6,6 @@ the whole, and docs/benchmarks.md says what each constant is worth.
 """
 
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from kfac_lite._blocks.base import Block
@@ -14,7 +13,8 @@ from kfac_lite._optimizer.rules import polar, rms
 from kfac_lite._optimizer.rules.base import Direction, Measured
 from kfac_lite._tracing.layers import Layer
 
-# Whitening by lightly damped factors would lengthen the step along noise.
+# What the user's damping is multiplied by, if there is a loss to measure. Whitening by
+# lightly damped factors would lengthen the step along noise.
 HEAVY_DAMPING = 10
 # Whitening has evened the singular values out, so fewer than Muon's five will do.
 ITERATIONS = 3
@@ -31,13 +31,6 @@ def choose(block: Block, layer: Layer, estimator: str) -> Direction | None:
     if not layer.hidden:
         return rms.choose(block, layer, estimator)
     return Direction("orthogonal", (-0.5, -0.5), ITERATIONS, whitened=True)
-
-
-def heavier(damping: optax.ScalarOrSchedule) -> optax.Schedule:
-    """Returns the damping for factors that are measured on a loss."""
-    return lambda step: (
-        HEAVY_DAMPING * (damping(step) if callable(damping) else damping)
-    )
 
 
 def damping(damping: Array, measured: Measured) -> Array:
