@@ -48,6 +48,26 @@ def test_jit_on_a_mesh(level, kind, layout):
             assert x.sharding.is_equivalent_to(x.sharding.update(spec=spec), x.ndim)
 
 
+@pytest.mark.parametrize("shapes", [[(4, 8), (8, 4)], [(4,)]], ids=["mlp", "vector"])
+def test_pmap_on_a_model_with_one_kind_of_parameter(shapes):
+    """An empty array for the missing kind would crash the compiler of jax 0.11."""
+
+    def loss_fn(params, x):
+        for w in params:
+            x = jnp.tanh(x @ w if w.ndim == 2 else x * w)
+        return kfac_lite.losses.l2_loss(x).mean()
+
+    def step(axis, params, x):
+        tx = kfac_lite.kfac(1e-2, loss_fn, x, estimator="empirical", axis_name=axis)
+        grads = kfac_lite.parallel.mean(jax.grad(loss_fn)(params, x), axis or ())
+        return tx.update(grads, tx.init(params), params, batch=x)[0]
+
+    params, x = [toys.normal(*shape) for shape in shapes], toys.normal(16, 4)
+    mapped = jax.pmap(functools.partial(step, "data"), "data", in_axes=(None, 0))
+    got = kfac_lite.parallel.first(mapped(params, x.reshape(8, 2, 4)))
+    toys.assert_close(got, jax.jit(functools.partial(step, None))(params, x))
+
+
 def test_a_step_does_not_cut_the_parameters_over_the_datas_axis():
     """This head's columns divide among all the devices, as a real model's do."""
     mesh, tx = arrangements.make_mesh(model=2), arrangements.optimizer(3)

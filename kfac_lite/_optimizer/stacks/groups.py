@@ -145,10 +145,12 @@ def scalars(vector: Array) -> list[Array]:
 
 def mean_sizes(arrays: Sequence[Array]) -> Array:
     """Returns each array's mean absolute value. Those of like sizes share a kernel."""
+    if not arrays:  # An empty constant under `pmap` crashes the compiler of jax 0.11.
+        return jnp.zeros(0, "float32")
     alike = collections.defaultdict(list)
     for i, x in enumerate(arrays):
         alike[x.shape if x.size > _SHORT_VECTOR else ()].append(i)
-    sums = [jnp.zeros(0, "float32")]
+    sums = []
     for shape, members in alike.items():
         parts = [jnp.abs(arrays[i])[None] for i in members]
         if not shape:
