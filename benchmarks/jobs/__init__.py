@@ -10,19 +10,23 @@ from pathlib import Path
 from benchmarks.jobs.job import Job, Paths
 from examples.errors import UserError
 
-# The defaults are chosen on these.
-TUNING = (
+# On a quiet job, the gradient hardly depends on which examples are in the batch.
+QUIET = ("autoencoder", "field", "operator", "forces", "surrogate", "pinn")
+NOISY = (
     *("lm", "lm-batch", "lm-long", "experts", "vit", "resnet-bn", "diffusion", "vae"),
-    *("autoencoder", "finetune", "graph", "recommender", "field", "operator"),
+    *("finetune", "graph", "recommender", "translation", "speech"),
 )
-# These are raced only once the defaults are chosen.
-CHECK = ("forces", "translation", "speech")
+# The defaults are chosen on those, and these are raced only afterwards.
+QUIET_CHECK, NOISY_CHECK = ("rollout", "particles"), ("contrastive",)
+TUNING, CHECK = QUIET + NOISY, QUIET_CHECK + NOISY_CHECK
 SMALL_BATCH = ("mlp", "convnet", "mixer", "gru", "ngram", "regression")
 # These measure what an optimizer costs, and are in no race by default.
 COSTS = ("lm-1b", "widths")
 GROUPS = {
     "league": TUNING + CHECK,
     "tuning": TUNING,
+    "quiet": QUIET,
+    "noisy": NOISY,
     "check": CHECK,
     "small-batch": SMALL_BATCH,
 }

@@ -1,5 +1,6 @@
 """Finds the jobs' data. A small job takes the bundled data unless it is given other."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,3 +118,11 @@ def augment(images: Array, key: Array) -> Array:
     crops = jax.vmap(jax.lax.dynamic_slice, (0, 0, None))(padded, corners, (28, 28))
     flips = jax.random.bernoulli(flip_key, shape=(len(images), 1, 1))
     return jnp.where(flips, crops[:, :, ::-1], crops)
+
+
+def runge_kutta(slope: Callable[[Array], Array], y: Array, dt: float) -> Array:
+    """Takes one step of the classical fourth-order method."""
+    a = slope(y)
+    b = slope(y + dt / 2 * a)
+    c = slope(y + dt / 2 * b)
+    return y + dt / 6 * (a + 2 * b + 2 * c + slope(y + dt * c))
