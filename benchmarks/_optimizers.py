@@ -219,8 +219,7 @@ CONTESTANTS = {
     "kfac_unmarked": _ours(optax.losses),
     "kfac_swap": _ours(None),
     "kfac_identity": _ours(kfac_lite.losses, damping=IDENTITY_DAMPING),
-    # Without the memory budget, and with a diagonal for each factor wider than 513.
-    "kfac_whole": _ours(kfac_lite.losses, max_factor_size=4096),
+    # This has a diagonal for each factor wider than 513.
     "kfac_diagonal": _ours(kfac_lite.losses, max_factor_size=513),
     "kfac_accumulating": _accumulating(multi_steps=False),
     "kfac_multi_steps": _accumulating(multi_steps=True),

@@ -1,4 +1,4 @@
-"""Two evolution equations, for t in [0, 1] and a periodic x in [-1, 1].
+"""Evolution equations, for t in [0, 1] and a periodic x in [-1, 1].
 
 Each has a physics-informed loss, and a reference solution by a Fourier method.
 """
@@ -20,14 +20,14 @@ _TIMES, _PLACES = 101, 256
 
 
 class Wave(NamedTuple):
-    """The equation ``uₜ = coefficient · ∂ⁿu/∂xⁿ + rest(u, uₓ)``, of this `order` n.
+    """The equation ``uₜ = Σ cₙ ∂ⁿu/∂xⁿ + rest(u, uₓ)``, from ``u = start(xp, x)``.
 
     Attributes:
+        linear: Each n with its cₙ.
         modes, steps: The reference's resolution in space and in time.
     """
 
-    coefficient: float
-    order: int
+    linear: tuple[tuple[int, float], ...]
     rest: Callable[[Any, Any], Any]
     start: Callable[[Any, Any], Any]
     modes: int
@@ -35,14 +35,16 @@ class Wave(NamedTuple):
 
     def residual(self, u: Solution, point: Array) -> Array:
         def along(axis: int, f: Callable[[Array], Any]) -> Callable[[Array], Any]:
-            unit = jnp.eye(2, dtype=point.dtype)[axis]
-            return lambda p: jax.jvp(f, (p,), (unit,))[1]
+            return lambda p: jax.jvp(f, (p,), (jnp.eye(2, dtype=p.dtype)[axis],))
 
-        highest = u
-        for _ in range(self.order):
-            highest = along(1, highest)
-        rest = self.rest(u(point), along(1, u)(point))
-        return along(0, u)(point) - self.coefficient * highest(point) - rest
+        # Each nested product holds the next lower derivative beside its own.
+        nested: Any = u
+        for _ in range(order := max(self.linear)[0]):
+            nested = along(1, nested)
+        every = jax.tree.leaves(nested(point))
+        derivatives = [every[2**n - 1] for n in range(order + 1)]
+        linear = sum(c * derivatives[n] for n, c in self.linear)
+        return along(0, u)(point)[1] - linear - self.rest(*derivatives[:2])
 
     def residuals(self, u: Solution, batch: Any) -> tuple[Array, Array]:
         """Returns the equation's errors inside, and the errors at the start."""
@@ -55,8 +57,7 @@ class Wave(NamedTuple):
 
 WAVES = {
     "kdv": Wave(
-        coefficient=-(0.022**2),
-        order=3,
+        linear=((3, -(0.022**2)),),
         rest=lambda u, slope: -u * slope,
         start=lambda xp, x: xp.cos(xp.pi * x),
         modes=512,
@@ -64,12 +65,26 @@ WAVES = {
     ),
     # The start has a kink where x wraps around, so the reference needs many modes.
     "allen-cahn": Wave(
-        coefficient=1e-4,
-        order=2,
+        linear=((2, 1e-4),),
         rest=lambda u, slope: 5 * u - 5 * u * u * u,
         start=lambda xp, x: x**2 * xp.cos(xp.pi * x),
         modes=32_768,
         steps=500,
+    ),
+    "burgers-0.01": Wave(
+        linear=((2, 0.01),),
+        rest=lambda u, slope: -u * slope,
+        start=lambda xp, x: -xp.sin(xp.pi * x),
+        modes=2048,
+        steps=10_000,
+    ),
+    # This is the chaotic case of Wang et al. (arXiv 2308.08468), moved to [-1, 1].
+    "kuramoto": Wave(
+        linear=((2, -100 / (16 * np.pi) ** 2), (4, -100 / (16 * np.pi) ** 4)),
+        rest=lambda u, slope: -100 / (16 * np.pi) * u * slope,
+        start=lambda xp, x: -xp.cos(xp.pi * x) * (1 - xp.sin(xp.pi * x)),
+        modes=512,
+        steps=20_000,
     ),
 }
 
@@ -94,7 +109,7 @@ def reference(wave: Wave) -> tuple[np.ndarray, np.ndarray]:
     """
     x, h = np.linspace(-1, 1, wave.modes, endpoint=False), 1 / wave.steps
     derivative = 1j * np.pi * np.arange(wave.modes // 2 + 1)
-    linear = h * wave.coefficient * derivative**wave.order
+    linear = h * sum(c * derivative**n for n, c in wave.linear)
     z = linear[:, None] + np.exp(2j * np.pi * (np.arange(32) + 0.5) / 32)
     half_weight, first, middle, last = (
         h * terms.mean(1)

@@ -31,7 +31,9 @@ ADAMS_RATES = (2.5e-4, 5e-4, 1e-3, 2e-3)
 # Each maps a schedule, the loss and an example batch to an optimizer.
 OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adam": lambda rate, *_: optax.adam(rate, eps=1e-5),
-    "kfac": lambda rate, *loss: kfac_lite.kfac(lambda t: RATE_MULTIPLE * rate(t), *loss),
+    "kfac": lambda rate, *loss: kfac_lite.kfac(
+        lambda t: RATE_MULTIPLE * rate(t), *loss
+    ),
 }
 
 

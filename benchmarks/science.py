@@ -210,6 +210,10 @@ def plot(runs: Mapping[str, Any], path: Path) -> None:
         figure.legend(handles=lines.values(), loc="outside upper center", ncols=6)
 
 
+def _in_float64(problem: str) -> bool:
+    return not (problem.startswith("lih") or problem.endswith("float32"))
+
+
 def define_flags() -> None:
     _cli.define_flags("optimizers", "size", "output", "budget", "seeds")
     flags.DEFINE_list("problems", list(PROBLEMS), "The problems to race on.")
@@ -223,7 +227,7 @@ def main() -> None:
     end, path, problems = time.monotonic() + FLAGS.budget, _cli.output("science"), {}
     for name in FLAGS.problems or [""]:
         check_choice("--problems", name, PROBLEMS)
-        with jax.enable_x64(not name.startswith("lih")):
+        with jax.enable_x64(_in_float64(name)):
             problems[name] = PROBLEMS[name](_cli.size())
     known = [x for problem in problems.values() for x in problem.entrants]
     for optimizer in FLAGS.optimizers:
@@ -232,7 +236,7 @@ def main() -> None:
     wanted = FLAGS.optimizers or list(filter(_optimizers.installed, known))
     pairs = [(k, x) for k, one in problems.items() for x in one.entrants if x in wanted]
     for done, (name, optimizer) in enumerate(pairs):
-        with jax.enable_x64(not name.startswith("lih")):
+        with jax.enable_x64(_in_float64(name)):
             runner = Runner(problems[name], optimizer)
             measure(runner, (end - time.monotonic()) / (len(pairs) - done), path, name)
     report.draw(path.parent)

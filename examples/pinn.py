@@ -81,11 +81,11 @@ EQUATIONS = {
 }
 
 
-def first_params(widths: Sequence[int], seed: int) -> Any:
+def first_params(widths: Sequence[int], seed: int, inputs: int = 2) -> Any:
     rng = np.random.default_rng(seed)
     return [
         {"kernel": jnp.array(rng.normal(size=(m, n)) / m**0.5), "bias": jnp.zeros(n)}
-        for m, n in itertools.pairwise((2, *widths, 1))
+        for m, n in itertools.pairwise((inputs, *widths, 1))
     ]
 
 

@@ -71,6 +71,8 @@ def mark(
     # A masked prediction may hold anything, and has no weight in the loss.
     curvature = jax.lax.stop_gradient(curvature).astype(z.dtype)
     curvature = jnp.where(jnp.isfinite(curvature), curvature, 0)
+    # Only the derivative matters. A value would pass for a residual, which it is not.
+    z -= fixed
     if curvature.shape == z.shape:
         return GAUSSIAN.mark(jnp.sqrt(jnp.maximum(curvature, 0)) * z).sum(-1)
     values, bases = linalg.eigh(curvature)

@@ -105,6 +105,11 @@ def reshard_like(x: Any, like: Any) -> Any:
     return jax.sharding.reshard(x, wanted)
 
 
+def cast_like(tree: Any, like: Any) -> Any:
+    """Gives each array the type of its partner, and on an explicit mesh its sharding."""
+    return jax.tree.map(lambda x, y: reshard_like(x.astype(y.dtype), y), tree, like)
+
+
 def replicated(tree: Any) -> Any:
     """On an explicit mesh, gives every device all of each array."""
 

@@ -10,7 +10,7 @@ from toys import assert_close, normal
 import kfac_lite
 from kfac_lite import losses
 from kfac_lite._blocks.base import Factor, second_moment
-from kfac_lite.linalg import _sharing
+from benchmarks.peers import _sharing
 
 
 @pytest.mark.parametrize(("cost", "calls"), [(2**30, 1), (20_000, 2), (-1e9, 4)])

@@ -42,7 +42,7 @@ def test_jit_on_a_mesh(level, kind, layout):
     specs = getattr(arrangements, layout)
     params, state = arrangements.with_jit(level, AxisType[kind], specs)
     toys.assert_close(params, reference(level))
-    moments = state.last_update if level == "adaptive" else state[0].first_moment.value
+    moments = state.last_update if level == "adaptive" else state[0].first_moment
     for spec, *arrays in zip(*map(jax.tree.leaves, (specs, params, moments))):
         for x in arrays:
             assert x.sharding.is_equivalent_to(x.sharding.update(spec=spec), x.ndim)
@@ -75,7 +75,7 @@ def test_a_step_does_not_cut_the_parameters_over_the_datas_axis():
     batch = arrangements.put(toys.make_batch(), mesh, P("data"))
     step = jax.jit(toys.make_step(tx)).lower(params, tx.init(params), batch).compile()
     after, state = step.output_shardings
-    for shardings in (after, state[0].first_moment.value):
+    for shardings in (after, state[0].first_moment):
         assert jax.tree.map(lambda x: x.spec, shardings) == arrangements.TENSOR
 
 

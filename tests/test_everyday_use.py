@@ -14,7 +14,7 @@ from toys import assert_close, assert_same, flat, levels, normal
 
 import kfac_lite
 from kfac_lite import losses
-from kfac_lite._optimizer.refresh import schedule
+from kfac_lite._kfac import schedule
 from kfac_lite._tracing import subsample
 
 PARAMS, X = {"w": normal(5, 3), "b": normal(3)}, normal(16, 5) + 1

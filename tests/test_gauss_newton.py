@@ -15,8 +15,7 @@ from toys import assert_close, normal
 
 import kfac_lite
 from kfac_lite import losses
-from kfac_lite._curvature import gram, jacobian
-from kfac_lite._optimizer.exact import system
+from kfac_lite._gauss_newton import gram, jacobian, rows
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -182,7 +181,7 @@ def test_an_activations_derivatives_keep_examples_apart(f, monkeypatch):
 
     w, x, tx = normal(2, 4), normal(9, 2), kfac_lite.gauss_newton(loss_fn, normal(9, 2))
     monkeypatch.setattr(jacobian, "_MOST_PASSES_ALONE", 0)
-    monkeypatch.delattr(system.System, "_columns")
+    monkeypatch.delattr(rows.Rows, "for_each_unit")
     jax.eval_shape(lambda w: tx.update(w, tx.init(w), w, batch=x), w)
 
 

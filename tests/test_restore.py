@@ -21,7 +21,7 @@ from flax import serialization, traverse_util
 from released_runs import ENDS_AT, SAVED_AT
 
 import kfac_lite
-from kfac_lite._optimizer.plan import budget
+from kfac_lite._kfac import budget
 
 pytestmark = pytest.mark.filterwarnings("ignore:These matrices")
 FORMAT_1 = Path(__file__).parent / "state_format_1"

@@ -20,7 +20,7 @@ from toys import normal
 
 import kfac_lite
 from kfac_lite import losses, tree
-from kfac_lite._optimizer.plan import budget
+from kfac_lite._kfac import budget
 
 
 def shapes(**sizes):

@@ -11,7 +11,7 @@ from toys import assert_close, flat, normal
 
 import kfac_lite
 from kfac_lite import linalg, losses
-from kfac_lite._optimizer.refresh import schedule
+from kfac_lite._kfac import schedule
 
 pytestmark = pytest.mark.usefixtures("float64")
 

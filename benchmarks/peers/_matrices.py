@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from kfac_lite.linalg._sharing import share_calls
+from benchmarks.peers._sharing import share_calls
 
 
 def stacked(

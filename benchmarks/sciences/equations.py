@@ -1,4 +1,4 @@
-"""The equations of `examples.pinn`, with one network and one number of points."""
+"""Equations for physics-informed networks: `examples.pinn`'s, and periodic waves."""
 
 import functools
 import math
@@ -11,26 +11,56 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 import kfac_lite
-from benchmarks import _optimizers
+from benchmarks import _optimizers, _waves
 from benchmarks._optimizers import Knob
 from benchmarks.peers import _matrices, gauss_newton, soap
 from benchmarks.sciences.problem import Entrant, Problem, Program, Values, rate
 from examples import pinn
 
 # Everyone races to the first error, and those without a schedule go on to the second.
-TARGETS = {"poisson": (1e-4, 1e-7), "burgers": (1e-4, 2e-6), "helmholtz": (1e-4, 1e-5)}
-_WIDTHS, _POINTS = (40,) * 5, 3072
+TARGETS = {
+    "poisson": (1e-4, 1e-7),
+    "burgers": (1e-4, 2e-6),
+    "helmholtz": (1e-4, 1e-5),
+    "kdv": (1e-4, 1e-6),
+    "allen-cahn": (1e-4, 1e-5),
+    "burgers-0.01": (1e-4, 1e-9),
+    "burgers-0.01-float32": (1e-4, 4e-7),
+    "kuramoto": (1e-2, 1e-4),
+}
+# The network's widths and the number of points: on the unit square, and for the waves.
+_SQUARE, _PERIODIC = ((40,) * 5, 3072), ((64,) * 4, 4096)
+
+
+class _WaveProblem(pinn.Problem):
+    def __init__(self, config: Any, wave: _waves.Wave) -> None:
+        super().__init__(config)
+        self._wave, self._reference = wave, _waves.reference(wave)
+
+    def batch(self, number: Any) -> Any:
+        key = jax.random.fold_in(self._key, number)
+        return *_waves.draw(key, sum(self._counts)), 0
+
+    def residuals(self, params: Any, batch: Any) -> tuple[Array, Array]:
+        return self._wave.residuals(self._solution(params), batch[:2])
+
+    def _error(self, params: Any) -> Array:
+        return _waves.error(self._solution(params), *self._reference)
+
+    def _solution(self, params: Any) -> _waves.Solution:
+        return lambda x: pinn.network(params, (_waves.periodic(x) + 1) / 2)
 
 
 def load(name: str, size: str, widths: tuple[int, ...] = ()) -> Problem:
     """With `widths`, the exact steps are only timed. "regression" fits Poisson's u."""
-    config = pinn.get_config()
-    config.equation = name.replace("regression", "poisson")
+    config, wave = pinn.get_config(), _waves.WAVES.get(name.removesuffix("-float32"))
     if size == "full":
-        points = 4096 if widths else _POINTS
-        config.widths = widths or _WIDTHS
+        config.widths, points = (
+            (widths, 4096) if widths else _PERIODIC if wave else _SQUARE
+        )
         config.interior_points, config.boundary_points = 7 * points // 8, points // 8
-    problem = pinn.Problem(config)
+    config.equation = name if name in pinn.EQUATIONS else "poisson"
+    problem = _WaveProblem(config, wave) if wave else pinn.Problem(config)
     if name == "regression":
         exact = problem.equation.solution
         problem.equation = problem.equation._replace(
@@ -51,7 +81,7 @@ def load(name: str, size: str, widths: tuple[int, ...] = ()) -> Problem:
         init = jax.jit(lambda params, values: entrant.build(values)[0](params))
 
         def start(seed: int, values: Values) -> Any:
-            params = pinn.first_params(config.widths, seed)
+            params = pinn.first_params(config.widths, seed, 3 if wave else 2)
             # L-BFGS starts with weakly typed numbers, which would compile a step twice.
             state = jax.tree.map(lambda x: x.astype(x.dtype), init(params, values))
             return params, state, jnp.array(seed * 10**7, int), values

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -114,12 +114,15 @@ class Block:
     @property
     def leaves(self) -> tuple[int, ...]:
         """The indices of the parameters that it covers, in whole or in part."""
-        parts = (part.leaf for place in self._places for part in place.parts)
+        parts = (part.leaf for place in self.places for part in place.parts)
         return tuple(dict.fromkeys((self.leaf, *parts)))
 
     @property
-    def _places(self) -> list[Layout]:
-        return [place for place in (self.kernel, self.bias) if place]
+    def places(self) -> list[Layout]:
+        """Where the kernel lies, or else the whole parameter, and then any bias."""
+        size = math.prod(self.shape)
+        whole = Layout(self.leaf, size, 0, ((size, 1),), (1, *self.dims))
+        return [self.kernel or whole, *filter(None, [self.bias])]
 
     @property
     def is_complex(self) -> bool:
@@ -148,21 +151,19 @@ class Block:
         lay_out: Callable[[Array], Array] = jnp.asarray,
     ) -> Array:
         """Returns the block's entries of a gradient, as ``(stack, *dims)``."""
-        if self.kernel is None:
-            return lay_out(leaves[self.leaf].reshape(1, *self.dims).astype(self.dtype))
-        parts = [lay_out(place.read(leaves)) for place in self._places]
+        parts = [lay_out(place.read(leaves)) for place in self.places]
         return jnp.concatenate(parts, axis=1, dtype=self.dtype)
+
+    def split(self, x: Array) -> Iterator[tuple[Layout, Array]]:
+        """Yields the kernel's part of the block's matrices, and the bias's."""
+        parts = (x[:, : self.inputs], x[:, self.inputs :]) if self.bias else [x]
+        return zip(self.places, parts)
 
     def put(
         self, x: Array, leaves: dict[int, Array], shapes: Mapping[int, Sequence[int]]
     ) -> None:
         """Undoes `take`, writing into `leaves`."""
-        if self.kernel is None:
-            leaves[self.leaf] = x.reshape(self.shape)
-            return
-        for place, part in zip(
-            self._places, (x[:, : self.inputs], x[:, self.inputs :])
-        ):
+        for place, part in self.split(x):
             place.write(part, leaves, shapes)
 
     def zeros(self) -> Factors:

@@ -77,6 +77,15 @@ def with_ones(factor: Array, where: Array) -> Array:
     )
 
 
+def block_diagonal(factor: Array) -> Array:
+    """Writes a split factor out in full."""
+    count, pieces, width, _ = factor.shape
+    spread = (
+        factor[:, :, :, None] * jnp.eye(pieces, dtype=factor.dtype)[:, None, :, None]
+    )
+    return spread.reshape(count, pieces * width, pieces * width)
+
+
 def each(numbers: Array, like: Array) -> Array:
     """Lines one number for each member of a stack up with `like`."""
     return numbers.reshape(-1, *[1] * (like.ndim - 1))

@@ -16,7 +16,8 @@ from jax.typing import ArrayLike
 from kfac_lite import _blocks, _sharding, linalg, tree
 from kfac_lite._blocks import kronecker
 from kfac_lite._blocks.base import Block, Factors
-from kfac_lite._curvature import mapped
+from kfac_lite._curvature import joint, mapped
+from kfac_lite._curvature.joint import Joint
 from kfac_lite._tracing import parameters
 from kfac_lite.linalg._common import (
     abs_square,
@@ -102,7 +103,9 @@ class Space:
             )
         owner = dict(zip(self.positions, owners))
         return {
-            block.name: _agreed({owner[i]: given[str(owner[i])] for i in block.leaves})
+            block.name: block.spread([given[str(owner[i])] for i in block.leaves])
+            if isinstance(block, Joint)
+            else _agreed({owner[i]: given[str(owner[i])] for i in block.leaves})
             for block in self.blocks
         }
 
@@ -213,7 +216,11 @@ class Curvature:
             jax.random.normal(own_key, leaf.shape, leaf.dtype)
             for own_key, leaf in zip(jax.random.split(key, len(leaves)), leaves)
         ]
-        return self.power(self._space.treedef.unflatten(noise), -0.5, damping)
+        v, dampings = (
+            self._space.treedef.unflatten(noise),
+            self._space.dampings(damping),
+        )
+        return _power(self, self._spectra(), v, -0.5, dampings, symmetric=False)
 
     def to_dense(self) -> Array:
         """Returns $C$ in the order of `ravel_pytree`, up to 8,192 parameters."""
@@ -394,9 +401,15 @@ def _eigenvalues(curvature: Curvature, spectra: Any) -> Array:
 
 @jax.jit
 def _logdet(curvature: Curvature, spectra: Any, dampings: dict[str, Array]) -> Array:
-    counted = _counted(curvature, spectra).items()
-    logs = (jnp.log(_damped(x, dampings[name])).sum() for name, x in counted)
-    return sum(logs, jnp.asarray(0.0))
+    counted = _counted(curvature, spectra)
+
+    def one(block: Block) -> Array:
+        damping = dampings[block.name]
+        if isinstance(block, Joint):
+            return joint.logdet(curvature._factors[block.name]["joint"], damping)
+        return jnp.log(_damped(counted[block.name], damping)).sum()
+
+    return sum(map(one, curvature._space.blocks), jnp.asarray(0.0))
 
 
 @jax.jit
@@ -422,9 +435,11 @@ def _multiply(curvature: Curvature, v: Any) -> Any:
     return _sharding.automatic(multiply, curvature, v, like=v)
 
 
-@jax.jit
+@jax.jit(static_argnames="symmetric")
 @usual_promotion
-def _power(curvature: Curvature, spectra: Any, v: Any, *numbers: Any) -> Any:
+def _power(
+    curvature: Curvature, spectra: Any, v: Any, *numbers: Any, symmetric: bool = True
+) -> Any:
     """An exponent of None stands for a solve, which needs no spectrum."""
 
     def power(
@@ -432,6 +447,9 @@ def _power(curvature: Curvature, spectra: Any, v: Any, *numbers: Any) -> Any:
     ) -> Any:
         def one(block: Block, x: Array) -> Array:
             damping = dampings[block.name]
+            if isinstance(block, Joint):
+                matrix = curvature._factors[block.name]["joint"]
+                return joint.apply(matrix, damping, x, exponent, symmetric)
             if exponent is None and block.name not in spectra:
                 return mapped.solve(curvature._operator(block), x, damping)
             spectrum = _spectrum_of(curvature, block, spectra)

@@ -10,7 +10,7 @@ from jax import Array
 
 from kfac_lite import _blocks, _sharding, parallel
 from kfac_lite._blocks import kronecker
-from kfac_lite._curvature import likelihood, mapped
+from kfac_lite._curvature import joint, likelihood, mapped
 from kfac_lite._curvature.curvature import Curvature, Space, decompose
 from kfac_lite._curvature.statistics import Pass
 from kfac_lite._tracing import model as tracing
@@ -41,6 +41,9 @@ def estimate_curvature(
 
     It warns if the result is not the Fisher, because the loss or a part of it does not
     come from `kfac_lite.losses`.
+
+    Up to 256 parameters that belong to no layer, such as a fitted curve's, share one
+    exact block. In a model that also has layers, that takes `estimator="exact"`.
 
     Args:
         loss_fn: Maps `params` and `batch` to a scalar.
@@ -105,8 +108,13 @@ def _estimate(settings: tuple[Any, ...], call: Call, own: Any, key: Array) -> Cu
         batch.examples,
         weight_sharing == "reduce",
     )
+    fisher = measuring.estimator != "empirical"
+    loose = joint.find(blocks, limit, estimator == "exact") if fisher else None
+    blocks = {x: y for x, y in blocks.items() if not (loose and x in loose.members)}
     found = measuring.factors(blocks)
     factors = {name: kronecker.with_bias(x) for name, (x, _) in found.items()}
+    if loose:
+        factors[loose.name] = loose.measure_exactly(model, measuring.inputs, axes)
     eigenbases = {}
     if ekfac and (layers := {b: layer for b, layer in blocks.items() if b.kernel}):
         spectra = decompose({block.name: factors[block.name] for block in layers})
@@ -116,7 +124,11 @@ def _estimate(settings: tuple[Any, ...], call: Call, own: Any, key: Array) -> Cu
     leaves, treedef = jax.tree.flatten(own)
     shapes = (jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) for x in leaves)
     space = Space(
-        tuple(blocks), treedef, tuple(parameters.names(own)), tuple(shapes), owned
+        (*blocks, *filter(None, [loose])),
+        treedef,
+        tuple(parameters.names(own)),
+        tuple(shapes),
+        owned,
     )
     examples = jnp.asarray(float(parallel.sum(measuring.examples, axes)))
     maps = {

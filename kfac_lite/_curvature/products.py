@@ -5,23 +5,24 @@ parameter they follow Optax, whose gradient is the conjugate of what `jax.grad` 
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from kfac_lite._curvature import likelihood
 from kfac_lite._likelihoods import GAUSSIAN
-from kfac_lite._tracing import interpreter, parameters
+from kfac_lite._tracing import interpreter, jaxprs, parameters
 from kfac_lite._tracing import model as tracing
 from kfac_lite._tracing.eager import compiled_when_eager
 from kfac_lite._tracing.loss import Call, Loss, LossFn
 from kfac_lite._tracing.model import Model
-from kfac_lite._tracing.parameters import Packed
+from kfac_lite._tracing.parameters import Leaves, Packed
 
-Leaves = dict[int, Array]
+_ROWS_AT_ONCE = 128
 
 
 def hessian_vector_product(
@@ -96,6 +97,8 @@ class Linearisation:
         gradient: Returns this device's part of the gradient of all devices' loss.
         push: Maps ``v`` to ``R v``.
         pull: Applies ``Rᵀ``.
+        after: Maps other inputs to the loss there, and to the change in the
+            predictions, weighed as `push` weighs it.
         roots: As in `likelihood.root_weights`.
         residuals: For a sum of squares, the r whose ``Rᵀ r`` is the gradient. It is
             only a guess for other Gaussian marks, and zero for the rest.
@@ -105,6 +108,7 @@ class Linearisation:
     gradient: Callable[[], Leaves]
     push: Callable[[Mapping[int, Array]], list[Array]]
     pull: Callable[[list[Array]], Leaves]
+    after: Callable[[Sequence[Array]], tuple[Array, list[Array]]]
     roots: list[Array]
     residuals: list[Array]
 
@@ -119,23 +123,32 @@ class Linearisation:
         marks = (*model.marks, *model.priors)
         roots = likelihood.root_weights(model, marks, inputs, axes)
 
-        def forward(own: Leaves) -> tuple[Array, list[Array]]:
+        def run(values: Sequence[Array]) -> tuple[Array, list[Array]]:
             probes = dict(zip(marks, likelihood.blank_probes(marks, axes)))
-            values = [own.get(i, x) for i, x in enumerate(inputs)]
             return interpreter.run(model, values, {}, probes)
+
+        def forward(own: Leaves) -> tuple[Array, list[Array]]:
+            return run([own.get(i, x) for i, x in enumerate(inputs)])
 
         outputs, backward = jax.vjp(forward, {i: inputs[i] for i in owned})
         zeros = jax.tree.map(jnp.zeros_like, outputs)
-        _, tangents_of = jax.vjp(backward, zeros)
         loss, predictions = outputs
         terms = list(zip(marks, roots, map(likelihood.widen, predictions)))
 
-        def push(v: Mapping[int, Array]) -> list[Array]:
-            ((_, tangents),) = tangents_of((dict(v),))
+        def whiten(tangents: Iterable[Array]) -> list[Array]:
             return [
                 likelihood.weigh(root, mark.likelihood.root_transpose(z, tangent))
                 for (mark, root, z), tangent in zip(terms, tangents)
             ]
+
+        transposed = _transposed(backward, zeros)
+
+        def push(v: Mapping[int, Array]) -> list[Array]:
+            return whiten(transposed(dict(v)))
+
+        def after(values: Sequence[Array]) -> tuple[Array, list[Array]]:
+            loss, moved = run(values)
+            return loss, whiten(map(jnp.subtract, moved, predictions))
 
         def pull(whitened: list[Array]) -> Leaves:
             cotangents = [
@@ -154,4 +167,31 @@ class Linearisation:
             )
             for mark, root, z in terms
         ]
-        return cls(loss, gradient, push, pull, roots, residuals)
+        return cls(loss, gradient, push, pull, after, roots, residuals)
+
+
+def _transposed(backward: Any, zeros: Any) -> Callable[[Leaves], list[Array]]:
+    """Returns the map from a change in the parameters to that in the predictions."""
+    traced = jaxprs.unpack(jax.make_jaxpr(backward)(zeros))[0]
+    every = (x for eqn in traced.eqns for x in (eqn, *jaxprs.nested(eqn)))
+    if not any(x.primitive.name == "while" for x in every):
+        _, transposed = jax.vjp(backward, zeros)
+        return lambda v: transposed((v,))[0][1]
+
+    # JAX cannot transpose a loop of unknown length, such as an ODE solver's adjoint. So
+    # each prediction takes a backward pass of its own.
+    flat, unravel = ravel_pytree(zeros[1])
+
+    def by_rows(v: Leaves) -> list[Array]:
+        def one(i: Array) -> Array:
+            chosen = unravel(jax.nn.one_hot(i, flat.size, dtype=flat.dtype))
+            (row,) = backward((zeros[0], chosen))
+            return sum(jnp.sum(row[k] * x).real for k, x in v.items()).astype(
+                flat.dtype
+            )  # type: ignore[union-attr]
+
+        return unravel(
+            jax.lax.map(one, jnp.arange(flat.size), batch_size=_ROWS_AT_ONCE)
+        )
+
+    return by_rows

@@ -60,13 +60,6 @@ def compiled_when_eager(function: _Function) -> _Function:
     return cast(_Function, run)
 
 
-def _trace(call: Call) -> Any:
-    def loss(params: Any, arrays: Any) -> Any:
-        return call.loss(params, call.batch.unpack(arrays))
-
-    return jax.make_jaxpr(loss)(call.params, call.batch.arrays)
-
-
 def _with_arrays(batch: Packed, places: Collection[int]) -> Packed:
     """Returns the batch with the ints in these places among its arrays."""
     others = tuple((i, x) for i, x in batch.others if i not in places)
@@ -80,7 +73,7 @@ def _traceable_ints(call: Call) -> list[int]:
 
     def traceable(places: list[int]) -> list[int]:
         try:
-            _trace(call.on(_with_arrays(call.batch, places)))
+            call.on(_with_arrays(call.batch, places)).jaxpr()
         except (TypeError, IndexError, ValueError):
             # If the loss fails for another reason, it does so again when it is run.
             half = len(places) // 2
@@ -93,7 +86,7 @@ def _traceable_ints(call: Call) -> list[int]:
 
 def _fingerprint(call: Call) -> Hashable:
     """Returns a value that is equal for two calls only if they compute the same."""
-    jaxpr, constants = jaxprs.unpack(_trace(call))
+    jaxpr, constants = jaxprs.unpack(call.jaxpr())
     equations = [x for eqn in jaxpr.eqns for x in (eqn, *jaxprs.nested(eqn))]
     constants += [x.val for e in equations for x in e.invars if isinstance(x, Literal)]
     constants += [

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from kfac_lite._tracing import jaxprs, layout
 from kfac_lite._tracing.graph import Graph
@@ -26,6 +26,8 @@ class Layer:
         hidden: Whether another product lies between this kernel and the loss.
         predicts_words: Whether it is an output layer that widens to an output for each
             row of one of the model's tables, as a language model's head does.
+        network: For a hidden layer, a number that it shares with every hidden layer
+            that its activations meet. Otherwise -1.
     """
 
     kind: str
@@ -37,6 +39,7 @@ class Layer:
     hidden: bool = False
     unmarked: bool = False
     predicts_words: bool = False
+    network: int = -1
 
     @property
     def map(self) -> Map | None:
@@ -94,6 +97,7 @@ def resolve(
 
     inner = ancestors(x for node in graph.linear if node in live for x in node.parents)
     words = {use.layout.shape[1] for use in graph.uses if use.kind == "embedding"}
+    networks = _networks(inner, (x for leaf in shapes for x in uses[leaf]))
     layers: list[Layer] = []
     for leaf, shape in shapes.items():
         if leaf in reasons:
@@ -113,9 +117,38 @@ def resolve(
                         uses=tuple(group),
                         hidden=hidden,
                         predicts_words=predicts,
+                        network=max(networks.get(use.node, -1) for use in group),
                     )
                 )
     return _fold_biases(graph, layers, live)
+
+
+def _networks(inner: set[Node], uses: Iterable[Use]) -> dict[Node, int]:
+    """Numbers the connected sets of activations, each by a parameter that it has.
+
+    Args:
+        inner: The values that lead to a product. A loss that adds two models' terms is
+            none of them, and so does not connect those models.
+    """
+    children = collections.defaultdict(list)
+    for node in inner:
+        for parent in node.parents:
+            children[parent].append(node)
+    starts = {x.node: x.piece.source for x in uses if x.node in inner}
+    # Only what depends on a layer connects two, and the batch itself does not.
+    activations, todo = set(starts), list(starts)
+    while todo:
+        new = set(children[todo.pop()]) - activations
+        activations |= new
+        todo += new
+    found: dict[Node, int] = {}
+    for start, number in starts.items():
+        todo = [start]
+        while todo:
+            if (node := todo.pop()) in activations and node not in found:
+                found[node] = number
+                todo += (*node.parents, *children[node])
+    return found
 
 
 def _uses_that_count(

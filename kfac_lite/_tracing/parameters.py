@@ -11,6 +11,8 @@ import numpy as np
 from jax.tree_util import GetAttrKey, keystr
 
 PyTree = Any
+# Arrays by their position among the leaves of all the model's parameters.
+Leaves = dict[int, jax.Array]
 
 _TREE_FIX = "Move it out of `params`, or hide it with `optax.masked`."
 _MODEL_FIX = (

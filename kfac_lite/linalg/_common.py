@@ -98,7 +98,14 @@ def matmul(a: Array, b: Array) -> Array:
 def wants_full_precision() -> bool:
     """Whether the user has asked JAX for matrix products in full precision."""
     asked = jax.config.values["jax_default_matmul_precision"]
-    return asked in ("highest", "float32", "F32_F32_F32", "F64_F64_F64")
+    presets = "F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3"
+    return asked in (
+        "highest",
+        "float32",
+        "BF16_BF16_F32_X6",
+        "BF16_BF16_F32_X9",
+        *presets,
+    )
 
 
 def in_half_precision(function: Callable[..., Any], *arguments: Any) -> Any:

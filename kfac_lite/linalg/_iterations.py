@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from kfac_lite.linalg._common import (
     matmul,
     nan_unless,
     nonzero,
+    safe_sqrt,
     square,
     usual_promotion,
     wants_full_precision,
@@ -83,19 +85,50 @@ def orthogonalize(
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     x /= nonzero(jnp.abs(x).max((-2, -1), keepdims=True))  # Or the norm underflows.
     x /= nonzero(jnp.linalg.norm(x, axis=(-2, -1), keepdims=True))
-    return polar_iterations(x.astype(dtype or x.dtype), steps).astype(x.dtype)
+    y = x.astype(dtype or x.dtype)
+    for quintic in _polar_quintics(steps):
+        y = _polar_step(y, _gram(y), *quintic)
+    return y.astype(x.dtype)
 
 
-@jax.jit(static_argnames="steps", inline=True)
-def polar_iterations(x: Array, steps: int) -> Array:
-    """The iterations of `orthogonalize`, on matrices whose Frobenius norm is 1."""
-    wide = x.shape[-2] <= x.shape[-1]
-    for quintic in _quintics(min(2e-3 * 3.6 ** (5 - steps), 0.5), steps):
-        a, b, c = _opaque(quintic, jnp.promote_types(x.dtype, jnp.float32))
-        gram = x @ adjoint(x) if wide else adjoint(x) @ x
-        polynomial = add_diagonal(b * gram + c * (gram @ gram), a).astype(x.dtype)
-        x = polynomial @ x if wide else x @ polynomial
+def rough_polar(x: Array, steps: int) -> Array:
+    """Like `orthogonalize`, for an `x` whose square does not overflow, in its own type.
+
+    It scales `x` by the root of the norm of its Gram matrix, which the first iteration
+    needs anyway. A wide matrix's singular values then start far closer to 1.
+    """
+    first, *rest = _polar_quintics(steps)
+    gram = _gram(x).astype(jnp.promote_types(x.dtype, jnp.float32))
+    trace = nonzero(
+        gram.real.sum(
+            (-2, -1), where=jnp.eye(gram.shape[-1], dtype=bool), keepdims=True
+        )
+    )
+    norm = trace * nonzero(
+        safe_sqrt(abs_square(gram / trace).sum((-2, -1), keepdims=True))
+    )
+    x = _polar_step(x, (gram / norm).astype(x.dtype), *first, jax.lax.rsqrt(norm))
+    for quintic in rest:
+        x = _polar_step(x, _gram(x), *quintic)
     return x
+
+
+def _polar_quintics(steps: int) -> list[tuple[float, float, float]]:
+    return _quintics(min(2e-3 * 3.6 ** (5 - steps), 0.5), steps)
+
+
+def _gram(x: Array) -> Array:
+    return x @ adjoint(x) if x.shape[-2] <= x.shape[-1] else adjoint(x) @ x
+
+
+@jax.jit  # So it is traced and lowered once for all the iterations.
+def _polar_step(
+    x: Array, gram: Array, a: float, b: float, c: float, scale: Any = None
+) -> Array:
+    a_, b_, c_ = _opaque([a, b, c], jnp.promote_types(x.dtype, jnp.float32))
+    polynomial = add_diagonal(b_ * gram + c_ * (gram @ gram), a_)
+    polynomial = (polynomial if scale is None else scale * polynomial).astype(x.dtype)
+    return polynomial @ x if x.shape[-2] <= x.shape[-1] else x @ polynomial
 
 
 @usual_promotion
@@ -133,26 +166,35 @@ def quick_inverse_root(
     # The coupled iteration, with each cubic stretched to lift the smallest singular
     # value fastest (Chen and Chow, 2014). The margin is for rounding.
     dtype = dtype or matrix.dtype
-    precision = "highest" if wants_full_precision() else "high"
-    multiply = functools.partial(jnp.matmul, precision=precision)
     y = product = (add_diagonal(matrix, damping) / scale * _LIFT).astype(dtype)
-    z, low, margin = None, _QUICK_CONDITION**-0.5, 1.04
-    while True:
+    z, low, margin, last = None, _QUICK_CONDITION**-0.5, 1.04, False
+    while not last:
         last = low > 0.88
         low /= margin
         stretch = math.sqrt(3 / (1 + low + low**2))
         low = stretch * low * (3 - (stretch * low) ** 2) / 2
         gain = 1 if last else stretch / margin
-        a, b = _opaque([1.5 * gain, -0.5 * gain**3 / _LIFT], matrix.dtype)
-        factor = add_diagonal(b * product, a).astype(dtype)
-        z = factor if z is None else multiply(factor, z)
-        if last:
-            break
-        y = multiply(y, factor)
-        product = multiply(z, y)
+        y, z, product = _root_step(
+            y, z, product, 1.5 * gain, -0.5 * gain**3 / _LIFT, last
+        )
     error = add_diagonal(product.astype(matrix.dtype) / _LIFT, -1)
     error = abs_square(error).sum((-2, -1), keepdims=True)
     return nan_unless(error < 0.1 * matrix.shape[-1], z / jnp.sqrt(scale))
+
+
+@jax.jit(
+    static_argnames="last"
+)  # So it is traced and lowered once for most iterations.
+def _root_step(y: Array, z: Any, product: Array, a: float, b: float, last: bool) -> Any:
+    precision = "highest" if wants_full_precision() else "high"
+    multiply = functools.partial(jnp.matmul, precision=precision)
+    a_, b_ = _opaque([a, b], jnp.promote_types(y.dtype, jnp.float32))
+    factor = add_diagonal(b_ * product, a_).astype(y.dtype)
+    z = factor if z is None else multiply(factor, z)
+    if last:
+        return y, z, product
+    y = multiply(y, factor)
+    return y, z, multiply(z, y)
 
 
 def newton_schulz_inverse_root(matrix: Array) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from kfac_lite import tree
-from kfac_lite._optimizer.diagnostics import diagnostics
+from kfac_lite._transformation.diagnostics import diagnostics
 from kfac_lite.summaries._reductions import Histogram, histograms
 
 

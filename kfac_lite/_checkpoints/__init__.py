@@ -1,0 +1,1 @@
+"""`restore`, and the formats of the state that releases have written."""

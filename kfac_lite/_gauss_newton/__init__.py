@@ -1,0 +1,1 @@
+"""`gauss_newton`: the exact Gauss-Newton step, and SPRING."""

@@ -1,0 +1,159 @@
+"""Finds a step that lowers the batch's loss, raising the damping until one does."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from kfac_lite import _sharding
+from kfac_lite._curvature.objective import Objective
+from kfac_lite._curvature.quadratic import dot
+from kfac_lite._gauss_newton.rows import Rows
+from kfac_lite._gauss_newton.system import System
+from kfac_lite._tracing.parameters import Leaves
+
+# These lengths are tried along the step, and the best says what to multiply the damping
+# by. Short steps at a low damping fit the hard directions while the loss is still
+# large. Left until it is small, they take many more steps.
+_FACTORS = {1.0: 0.1, 0.63: 0.1, 0.4: 0.1, 0.25: 0.1, 0.16: 3.0, 0.1: 10.0}
+# The residuals' second derivative is a finite difference over this part of the step.
+_DIFFERENCE = 0.2
+ACCELERATION, _MOST_BEND = 1.0, 0.5
+_MOST_TRIES = 80
+
+
+class Found(NamedTuple):
+    """Where the search stands after a try.
+
+    Attributes:
+        step, loss: The step, and the loss after it. It is zero unless it `lowers` that.
+        length: Its part of the whole Gauss-Newton step.
+        damping: That of the next try or, once the search has ended, of the next step.
+        probed: Whether the least damping has been tried.
+        promise, reach: The largest gain that a try has predicted, and the largest size
+            of its step, relative to the parameters.
+    """
+
+    step: Leaves
+    loss: Array
+    length: Array
+    damping: Array
+    tries: Array
+    failures: Array
+    lowers: Array
+    ended: Array
+    probed: Array
+    promise: Array
+    reach: Array
+
+
+def search(
+    rows: Rows,
+    system: System,
+    objective: Objective,
+    relative_size: Callable[[Leaves], Array],
+    momentum: Leaves,
+    damping: Array,
+    least: Array,
+    longest: Array,
+    skipped: Array,
+) -> Found:
+    """Searches along ``-t v - t² a / 2``, from this `damping` and for t up to `longest`.
+
+    v is the damped Gauss-Newton direction nearest to `momentum`. The geodesic
+    acceleration a (Transtrum and Sethna, 2012) bends it, to cancel the residuals' second
+    derivative along v.
+    """
+    gradient, dtype = objective.gradient, damping.dtype
+    lengths, factors = jnp.array([*_FACTORS.items()], dtype).T
+    # Rounding can spoil a, so the whole step is also tried without it. The length 0
+    # gives the loss to compare with, rounded in the same way as the others.
+    lengths = jnp.concatenate([lengths, jnp.array([1, longest, 0], dtype)])
+    curved = (ACCELERATION * lengths**2 / 2).at[-3].set(0)
+    factors = jnp.append(factors, factors[0])
+
+    rounding = jnp.finfo(dtype).eps * jnp.abs(objective.model.loss) / 4
+
+    def attempt(old: Found) -> Found:
+        factor = system.factor(old.damping)
+        last = optax.tree.scale(old.tries == 0, momentum)
+        v = _sharding.cast_like(
+            system.solve(factor, old.damping, gradient, last), gradient
+        )
+        _, moved = jax.vmap(lambda t: rows.after(optax.tree.scale(t, v)))(
+            jnp.array([_DIFFERENCE, -_DIFFERENCE], dtype)
+        )
+        second = moved.sum(0) / _DIFFERENCE**2
+        a = system.fit(factor, jnp.where(jnp.isfinite(second).all(), second, 0))
+        a = _sharding.cast_like(a, gradient)
+        promise, reach = (
+            (dot(gradient, v) / 2).astype(dtype),
+            relative_size(v).astype(dtype),
+        )
+        # A bend that is larger than the step itself could lead to another valley.
+        bends = jnp.where(
+            curved * relative_size(a) < _MOST_BEND * lengths * reach, curved, 0
+        )
+
+        def along(t: Array, bend: Array) -> Leaves:
+            return {i: -(t * v[i] + bend * a[i]).astype(v[i].dtype) for i in v}
+
+        def judge(t: Array, bend: Array) -> tuple[Array, Array]:
+            loss = rows.after(along(t, bend))[0]
+            return loss, objective.change(along(t, bend), loss)
+
+        losses, changes = jax.vmap(judge)(lengths, bends)
+        changes = jnp.where(jnp.isfinite(changes), changes - changes[-1], jnp.inf)[:-1]
+        best = changes[:-1].argmin()
+        taken = jnp.where(
+            (lengths[best] > longest) & (changes[-1] < 0), len(changes) - 1, best
+        )
+        solved = jnp.isfinite(promise)
+
+        # When the damping hides all progress under rounding, less of it may show some.
+        hidden = objective.is_hidden(-jnp.abs(promise)) | (reach < jnp.finfo(dtype).eps)
+        probes = hidden & ~old.probed & (old.damping > least)
+        lowers = (changes[taken] < -rounding) & ~probes
+        exhausted = (
+            hidden
+            | (old.probed & (old.damping >= damping))
+            | (old.tries >= _MOST_TRIES)
+        )
+        after = old.damping * jnp.where(lowers & ~hidden, factors[best], 10)
+        return Found(
+            step=optax.tree.where(
+                lowers, along(lengths[taken], bends[taken]), old.step
+            ),
+            loss=jnp.where(lowers, losses[taken], old.loss),
+            length=lengths[taken],
+            damping=jnp.where(probes, least, after),
+            tries=old.tries + 1,
+            failures=old.failures + ~solved,
+            lowers=lowers,
+            ended=lowers | (exhausted & ~probes),
+            probed=old.probed | probes,
+            promise=jnp.fmax(old.promise, promise),
+            reach=jnp.fmax(old.reach, reach),
+        )
+
+    zero, count, no = jnp.zeros((), dtype), jnp.zeros((), jnp.int32), jnp.array(False)
+    start = Found(
+        optax.tree.zeros_like(gradient),
+        *(
+            objective.model.loss,
+            zero + 1,
+            damping,
+            count,
+            count,
+            no,
+            skipped,
+            no,
+            zero,
+            zero,
+        ),
+    )
+    start = _sharding.vary(start, _sharding.varying_in((gradient, damping, start)))
+    return jax.lax.while_loop(lambda x: ~x.ended, attempt, start)

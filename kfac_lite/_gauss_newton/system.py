@@ -1,0 +1,256 @@
+"""The damped Gauss-Newton system of one batch, solved where it is smaller.
+
+With J for the Jacobian of the residuals, ``(JᵀJ + λ)⁻¹ Jᵀ r = Jᵀ (J Jᵀ + λ)⁻¹ r``. A
+diagonal metric ``K = W⁻²`` takes the place of the identity by putting ``J W`` for J.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.linalg import cho_solve
+
+from kfac_lite import _sharding, linalg
+from kfac_lite._gauss_newton import float64, gram, jacobian, rows
+from kfac_lite._gauss_newton.rows import Rows
+from kfac_lite._tracing.parameters import Leaves
+from kfac_lite.linalg._common import matmul, nonzero
+
+FLOOR = 1.0
+
+
+class System:
+    """``JᵀJ`` or ``J Jᵀ``, whichever is smaller.
+
+    Its methods take and return the model's own types, but for the `factor`.
+
+    Args:
+        scales: The diagonal of W, which is 0 for an entry that is frozen.
+
+    Attributes:
+        trace: That of the matrix.
+        least: The damping below which rounding takes its place.
+    """
+
+    def __init__(self, source: Rows, scales: Leaves) -> None:
+        self._rows, self._users_x64 = source, jax.enable_x64.value
+        self._of_residuals = source.count <= rows.size(source.like)
+        self._build(_sharding.replicated(scales))
+
+    @float64.enabled
+    def _build(self, scales: Leaves) -> None:
+        source = self._rows
+        self._dtype = dtype = float64.solve_dtype(source.dtype)
+        self._scales = {i: x.astype(dtype) for i, x in scales.items()}
+        self._like = {
+            i: jax.ShapeDtypeStruct(x.shape, jnp.promote_types(x.dtype, dtype))
+            for i, x in source.like.items()
+        }
+        self._shapes = {i: x.shape for i, x in source.layered.items()}
+        self._parts = [
+            dataclasses.replace(
+                x, scales={i: self._scales[i] for i in x.block.leaves}, dtype=dtype
+            )
+            for x in source.parts
+        ]
+        self._jacobian: Array | None = None
+        self._jacobian = j = self._small_jacobian()
+        if j is not None:
+            self._matrix = gram.of_rows(j if self._of_residuals else j.T)
+        else:
+            self._matrix = self._gram() if self._of_residuals else self._gauss_newton()
+        self._residuals = source.residuals.astype(dtype)
+        self._pulled = self._pull(self._residuals)
+
+        # Rounding moves the eigenvalues of J Jᵀ by about eps times its trace. Among the
+        # parameters each has a floor of its own, so a large column swamps no small one.
+        diagonal, eps = self._matrix.diagonal(), FLOOR * jnp.finfo(dtype).eps
+        self._trace = diagonal.sum()
+        self._floors = eps * len(diagonal) ** 0.5 * diagonal * (not self._of_residuals)
+        least = jnp.min(self._floors, where=diagonal > 0, initial=jnp.inf)
+        least = jnp.where(
+            self._of_residuals | (self._trace == 0), eps * self._trace, least
+        )
+        self.trace, self.least = (x.astype(source.dtype) for x in (self._trace, least))
+
+    @float64.enabled
+    def factor(self, damping: Array) -> Array:
+        """Returns the damped matrix's Cholesky factor, which is NaN if that fails."""
+        damped = self._matrix + jnp.diag(self._floors + damping.astype(self._dtype))
+        # The matrix is symmetric, and its transpose has the layout that LAPACK wants.
+        return jax.lax.linalg.cholesky(damped.T, symmetrize_input=False)
+
+    @float64.enabled
+    def solve(
+        self, factor: Array, damping: Array, gradient: Leaves, last: Leaves
+    ) -> Leaves:
+        """Returns ``(JᵀJ + λ K)⁻¹ (gradient + λ K last)``."""
+        return self._solve(_by_cholesky(factor), damping, gradient, last)
+
+    @float64.enabled
+    def solve_singular(self, damping: Array, gradient: Leaves, last: Leaves) -> Leaves:
+        """The same by the pseudo-inverse, for when the factorisation has failed."""
+        values, vectors = linalg.eigh(self._matrix)
+        inverses = jnp.where(values > 0, 1 / nonzero(values + damping), 0)
+
+        def inverse(x: Array) -> Array:
+            return matmul(vectors, inverses * matmul(x, vectors))
+
+        return self._solve(inverse, damping, gradient, last)
+
+    @float64.enabled
+    def fit(self, factor: Array, residuals: Array) -> Leaves:
+        """Returns ``(JᵀJ + λ K)⁻¹ Jᵀ residuals``."""
+        r, inverse = residuals.astype(self._dtype), _by_cholesky(factor)
+        found = self._pull(inverse(r)) if self._of_residuals else inverse(self._pull(r))
+        return self._step(found)
+
+    def _solve(
+        self,
+        inverse: Callable[[Array], Array],
+        damping: Array,
+        gradient: Leaves,
+        last: Leaves,
+    ) -> Leaves:
+        # A small damping magnifies the gradient's rounding. So as much of the gradient
+        # as can be is written as Jᵀ r, and the rest counts only if it is no rounding.
+        g, pulled, r = self._vector(gradient), self._pulled, self._residuals
+        share = jnp.sum(g * jnp.sign(pulled)) / nonzero(jnp.abs(pulled).sum())
+        rounding = (
+            16
+            * jnp.finfo(self._rows.dtype).eps
+            * jnp.sqrt(self._trace * jnp.sum(r * r))
+        )
+        rest = g - share * pulled
+        rest = jnp.where(jnp.linalg.norm(rest) < rounding * jnp.abs(share), 0, rest)
+        damping = damping.astype(self._dtype)
+        rest = rest / damping + self._vector(last, inverse=True)
+        if not self._of_residuals:
+            return self._step(inverse(share * pulled + damping * rest))
+        return self._step(self._pull(inverse(share * r - self._push(rest))) + rest)
+
+    def _vector(self, x: Leaves, like: Any = None, inverse: bool = False) -> Array:
+        """Returns ``W x`` or ``W⁻¹ x``, for these leaves or for all."""
+
+        def one(i: int) -> Array:
+            own, scale = _sharding.replicated(x[i]), self._scales[i]
+            return own * (scale > 0) / nonzero(scale) if inverse else own * scale
+
+        return jacobian.flatten([*map(one, like or self._like)])
+
+    def _step(self, x: Array, like: Any = None) -> Leaves:
+        """Returns ``W x`` in the model's types, for a vector over these leaves or all."""
+        found = rows.leaves(x, {i: self._like[i] for i in like or self._like}).items()
+        return {
+            i: (y * self._scales[i]).astype(self._rows.like[i].dtype) for i, y in found
+        }
+
+    def _push(self, x: Array, like: Any = None) -> Array:
+        """Returns ``J W x``, for a vector over these leaves or over all."""
+        if self._jacobian is not None:
+            return matmul(self._jacobian, x)
+        if self._has_only_layers:
+            return jax.linear_transpose(self._pull, self._residuals)(x)[0]
+        step = self._step(x, like)
+        with jax.enable_x64(self._users_x64):
+            found = self._rows.push(step)
+        return found.astype(self._dtype)
+
+    def _pull(self, r: Array, like: Any = None) -> Array:
+        if self._jacobian is not None:
+            return matmul(r, self._jacobian)
+        if self._has_only_layers:
+            return gram.pull(self._parts, self._shapes, r)
+        r = r.astype(self._rows.dtype)
+        with jax.enable_x64(self._users_x64):
+            found = self._rows.pull(r)
+        return self._vector(found, like)
+
+    @functools.cached_property
+    def _has_only_layers(self) -> bool:
+        """Whether the layers' rows give J's products, in float64 and with no model."""
+        source = self._rows
+        alone = not (source.axes or _sharding.mesh_of(self._parts))
+        held = all(x.block.kind == "dense" or not x.block.kernel for x in self._parts)
+        return (
+            alone
+            and held
+            and source.shared is None
+            and len(source.layered) == len(source.like)
+        )
+
+    def _plain_jacobian(self) -> Array | None:
+        source = self._rows
+        if source.plain_rows is None:
+            return None
+        scales = {
+            i: self._scales[i] * (1 + 1j if x.dtype.kind == "c" else 1)
+            for i, x in source.plain.items()
+        }
+        return source.plain_rows * rows.vector(scales, scales)
+
+    def _small_jacobian(self) -> Array | None:
+        """Returns J W if it is small, to spare `solve` its passes through the model."""
+        source, plain = self._rows, self._plain_jacobian()
+        if source.axes or (source.plain and plain is None):
+            return None
+        found = [] if plain is None else [plain]
+        if self._parts:
+            if (own := gram.jacobian_of(self._parts, self._shapes)) is None:
+                return None
+            own = jax.lax.optimization_barrier(own)
+            if (q := source.shared) is not None:
+                true = source.map(self._pull, q.T)[:, : own.shape[1]]
+                own += matmul(q, true - matmul(q.T, own))
+            found.insert(0, own)
+        idle = rows.size(source.like) - sum(x.shape[1] for x in found)
+        return jnp.hstack(
+            found + [jnp.zeros((source.count, idle), self._dtype)] * (idle > 0)
+        )
+
+    def _gram(self) -> Array:
+        source = self._rows
+        total = jnp.zeros((source.count,) * 2, self._dtype)
+        if self._parts:
+            total = gram.of_residuals(
+                self._parts, self._shapes, source.axes, self._dtype
+            )
+        if (columns := self._plain_jacobian()) is not None:
+            total += gram.of_rows(columns)
+        elif plain := source.plain:
+            total += source.for_each_unit(
+                lambda x: self._push(self._pull(x, plain), plain), source.count
+            )
+        if (q := source.shared) is not None:
+            # The rows lack what passes through the shared sums, which lies along q. So
+            # they are projected off q, and products with J itself fill that part in.
+            true = source.map(lambda x: self._push(self._pull(x)), q.T).T
+            missing = true - matmul(total, q)
+            missing -= matmul(q, matmul(q.T, missing)) / 2
+            total += matmul(missing, q.T) + matmul(q, missing.T)
+        return total
+
+    def _gauss_newton(self) -> Array:
+        source = self._rows
+        size, first = rows.size(source.like), rows.size(source.layered)
+        total = jnp.zeros((size, size), self._dtype)
+        if self._parts:
+            q = source.shared
+            own, lost = gram.of_parameters(self._parts, self._shapes, source.axes, q)
+            if q is not None:
+                true = source.map(self._pull, q.T)[:, :first]
+                own += matmul(true.T, true) - matmul(lost, lost.T)
+            total = total.at[:first, :first].set(own)
+        if (columns := self._plain_jacobian()) is not None:
+            found = source.map(self._pull, columns.T)
+            span = slice(first, first + len(found))
+            total = total.at[span].set(found).at[:, span].set(found.T)
+        return total
+
+
+def _by_cholesky(factor: Array) -> Callable[[Array], Array]:
+    return functools.partial(cho_solve, (factor, True))

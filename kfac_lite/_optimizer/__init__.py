@@ -1,1 +1,0 @@
-"""The optimizer: its state, refresh schedule, step rules and transformations."""

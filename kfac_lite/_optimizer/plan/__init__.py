@@ -1,1 +1,0 @@
-"""A static table of each parameter's block, rule, shapes and bytes."""

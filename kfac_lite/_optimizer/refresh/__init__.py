@@ -1,1 +1,0 @@
-"""When statistics are gathered, their moving averages, and the inverses."""

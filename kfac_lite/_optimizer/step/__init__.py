@@ -1,1 +1,0 @@
-"""From the gradient to the step: momentum, preconditioning and length."""

@@ -1,0 +1,1 @@
+"""What every optimizer shares: its arguments, its state, `init` and `update`."""
