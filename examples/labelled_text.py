@@ -16,7 +16,7 @@ from examples.errors import UserError
 
 _FEWEST_ROWS = 10
 # Spreadsheets, R, pandas and databases write these where they have no value.
-_NO_VALUE = re.compile(r"#[A-ZÀ-ß/0¡¿]+[!?]|#N/?[ABDV]|(?i:n/a|nan|null|<na>)|NA")
+_NO_VALUE = r"#[A-ZÀ-ß/0¡¿]+[!?]|#N/?[ABDV]|(?i:n/a|nan|null|<na>)|NA|None|[-–—?]+"
 
 
 class Labelled(NamedTuple):
@@ -40,11 +40,13 @@ def from_csv(path: str) -> Labelled:
     for line, text, label in rows:
         if not text or not label:
             fault = f"no {'label' if text else 'text'}. Fill it in, or delete the row"
-        elif _NO_VALUE.fullmatch(label):
+        elif re.fullmatch(_NO_VALUE, label):
             fault = (
                 f"the label {label!r}, which stands for a missing value. Fill it in, "
                 "delete the row, or rename the label if it is a real one"
             )
+        elif "\n" in text and counts.keys() & re.split("[,;\t|\n]", text)[1:-1]:
+            fault = "a quotation mark that runs on over the next rows. Double or delete it"
         elif (other := usual[_meaning(label)]) != label:
             fault = (
                 f"the label {label!r}, and others have {other!r}. Spell them "
@@ -79,7 +81,7 @@ def speakers(path: str | None, count: int) -> Labelled:
 
 def _rows(path: str) -> Iterator[tuple[int, str, str]]:
     """Yields each row's first line, text and label, without the empty rows."""
-    lines = io.StringIO(files.read_text(path, "--text"))
+    lines = io.StringIO(files.read_text(path, "--text").replace("\ufeff", ""))
     above, header, delimiter = _header(lines, path)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
     line = above + 1
@@ -92,7 +94,9 @@ def _rows(path: str) -> Iterator[tuple[int, str, str]]:
                     f"Line {line} of {path} has more cells than its header. Put a text "
                     f"that contains {delimiter!r} in double quotes."
                 )
-            if any(cells) and [cell.lower() for cell in cells] != header:
+            if {"text", "label"} <= set(names := [cell.lower() for cell in cells]):
+                header = names  # Another file was joined on here.
+            elif any(cells):
                 named = dict(zip(header, cells))
                 yield line, named.get("text", ""), named.get("label", "")
             line = above + reader.line_num + 1

@@ -197,7 +197,7 @@ def _blend(average: Any, value: Any, fraction: jax.Array) -> Any:
     return jax.tree.map(lambda *pair: _blend_leaf(*pair, fraction), average, value)
 
 
-@jax.jit(inline=True)  # So it is traced once for each shape, and not for each leaf.
+@jax.jit  # So it is traced and lowered once for each shape, and not for each leaf.
 def _blend_leaf(old: jax.Array, new: jax.Array, fraction: jax.Array) -> jax.Array:
     mixed = (1 - fraction) * _widen(old) + fraction * _widen(new)
     return jnp.where(fraction == 0, old, mixed.astype(old.dtype))

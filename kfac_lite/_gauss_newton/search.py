@@ -122,7 +122,9 @@ def search(
             | (old.probed & (old.damping >= damping))
             | (old.tries >= _MOST_TRIES)
         )
-        after = old.damping * jnp.where(lowers & ~hidden, factors[best], 10)
+        # A damping that has just failed is not tried again on the very next step.
+        change = jnp.maximum(factors[best], old.tries > 0)
+        after = old.damping * jnp.where(lowers & ~hidden, change, 10)
         return Found(
             step=optax.tree.where(
                 lowers, along(lengths[taken], bends[taken]), old.step

@@ -273,7 +273,7 @@ def _refresh(
 ) -> AdaptiveState:
     devices = Devices.of(plan.options.axes, (state, gradient, call), state.sharded)
     refresh = Refresh(Matrices(plan, devices), hyper, statistics, call)
-    return refresh(state, gradient, _factor_damping(plan, state), ok)
+    return refresh(state, gradient, _factor_damping(refresh.matrices, state), ok)
 
 
 def _natural_gradient(
@@ -287,7 +287,7 @@ def _natural_gradient(
     reciprocals = effective.reciprocals(plan, slopes, gradient, state.damping)
     momenta = [y * jnp.conj(e) for y, e in zip(matrices.view(x), reciprocals)]
     found, curvatures = precondition.directions(
-        matrices, state, _factor_damping(plan, state), momenta
+        matrices, state, _factor_damping(matrices, state), momenta
     )
     damping = _block_damping(plan, state, state.estimates)
     found = matrices.scale(
@@ -296,10 +296,9 @@ def _natural_gradient(
     return matrices.put([y * e for y, e in zip(found, reciprocals)])
 
 
-def _factor_damping(plan: Plan, state: AdaptiveState) -> Damping:
-    return named.factor_damping(
-        plan.options, functools.partial(_block_damping, plan, state)
-    )
+def _factor_damping(matrices: Matrices, state: AdaptiveState) -> Damping:
+    damping = functools.partial(_block_damping, matrices.plan, state)
+    return named.factor_damping(matrices, damping)
 
 
 def _block_damping(plan: Plan, state: AdaptiveState, estimates: Estimates) -> Array:

@@ -14,11 +14,10 @@ from kfac_lite._blocks.base import Block
 from kfac_lite._kfac import adam, fading, precondition
 from kfac_lite._kfac.factors import Refresh
 from kfac_lite._kfac.inverses import Damped
-from kfac_lite._kfac.matrices import Matrices
-from kfac_lite._kfac.momentum import Momentum, blend
+from kfac_lite._kfac.matrices import Matrices, looked_up
+from kfac_lite._kfac.momentum import Momentum
 from kfac_lite._kfac.named import STEP_RMS, safe_powers
 from kfac_lite._kfac.options import Rule
-from kfac_lite._kfac.plan import Plan
 from kfac_lite._kfac.stacks import Direction, Stack
 from kfac_lite._kfac.state import DefaultState, Estimates
 from kfac_lite._tracing.layers import Layer
@@ -27,15 +26,15 @@ from kfac_lite.linalg._common import abs_square, nonzero, safe_sqrt
 from kfac_lite.linalg._iterations import rough_polar
 
 # What the user's damping is multiplied by, if there is a loss to measure. A layer takes
-# the share of that which is its noise, and at least `QUIETEST`.
-DAMPING_MULTIPLE, QUIETEST = 10, 0.1
-# The number of steps over which the noise is averaged.
-NOISE_MEMORY = 20
+# the share of that which is its noise.
+DAMPING_MULTIPLE = 10
+# The number of steps over which that share is averaged, and its least value.
+NOISE_MEMORY, QUIETEST = 20, 0.03
 # The factors have evened the singular values out, so fewer than Muon's five will do.
 ITERATIONS = 3
 # The drift averages over the last part of the run of this size, and has at most this
 # weight.
-DRIFT_SPAN, MOST_DRIFT = 1 / 8, 8
+DRIFT_SPAN, MOST_DRIFT = 1 / 8, 16
 # A hidden layer may move the predictions this many times as far as all the others do.
 MOST_EFFECT = 2
 # Under noise, this much of the identity is added to each inverse. A wide layer's top
@@ -79,21 +78,17 @@ def step(
     # of a gradient which flips its sign on every step.
     w = (1 - hyper.momentum) / (1 + hyper.momentum)
     kept = jnp.square(a_size / nonzero(g_size))
-    now = jnp.where(kept < w, (kept - w * w) / nonzero(jnp.asarray(w - w * w)), 1)
+    now = jnp.where(kept < w, (kept - w * w) / nonzero(w - w * w), 1)
     noise = 1 - matrices.by_stack(state.quietness)
     noise += jnp.where((g_size > 0) & (w < 1), now - noise, 0) / NOISE_MEMORY
-    noise = jnp.maximum(noise, 0.01).astype(plan.dtype)
+    noise = jnp.maximum(noise, QUIETEST).astype(plan.dtype)
     noisy = ((noise - QUIET) / (NOISY - QUIET)).clip(0, 1)
 
     # 2. Damping, in proportion to the noise.
-    def damping(estimates: Estimates, stack: Stack, axis: int, _: Array) -> Any:
-        span, columns = (
-            matrices.spans[stack],
-            _columns_per_row(plan, estimates, stack, axis),
-        )
-        own = hyper.damping * jnp.maximum(noise[span], QUIETEST) * columns
+    def damping(estimates: Estimates, _: Array) -> Damped:
+        own = hyper.damping * noise * _columns_per_row(matrices, estimates)
         # Less damping than this would be lost in the factors' rounding.
-        return Damped(jnp.maximum(own, 1e-6), FLOOR * noisy[span])
+        return Damped(jnp.maximum(own, 1e-6), FLOOR * noisy)
 
     state = refresh(state, m.gradient, damping, ok)
 
@@ -123,7 +118,9 @@ def step(
     length = matrices.by_stack(fractions[: len(hidden)]) * _limits(matrices, m_size)
     length *= jax.lax.rsqrt(1 + of_drift)
     newest = jnp.full_like(noise, 1 / (1 + DRIFT_SPAN * state.step.astype(plan.dtype)))
-    numbers = [of_x, of_w, of_drift, length, newest, gain * per_g / w**0.5]
+    numbers = jnp.stack(
+        [of_x, of_w, of_drift, length, newest, gain * per_g / w**0.5], 1
+    )
     drift = {i: state.drift[name] for i, name in plan.preconditioned.items()}
     steps, drift = matrices.map_leaves(
         _combine, X, numbers, weights, drift, m.gradient, m.nesterov
@@ -145,9 +142,10 @@ def step(
 
 @jax.jit  # So it is traced and lowered once for each shape.
 def _combine(x: Array, numbers: Any, w: Array, drift: Array, g: Array, m: Array) -> Any:
-    of_x, of_w, of_drift, length, newest, per_typical = numbers
+    numbers = jnp.expand_dims(numbers.astype(x.real.dtype), range(2, x.ndim))
+    of_x, of_w, of_drift, length, newest, per_typical = jnp.split(numbers, 6, 1)
     x = of_x * x + of_w * w
-    drift = blend(drift, x, newest)
+    drift += newest * (x - drift)
     # A preconditioner mixes entries. One that is frozen, pruned or masked has no
     # gradient, and comes to rest with its momentum as it would under Adam.
     moving = jnp.where(g == 0, jnp.minimum(jnp.abs(m) * per_typical, 1), 1)
@@ -162,22 +160,21 @@ def _products(x: Array, w: Array, g: Array) -> list[Array]:
     return [abs_square(x), abs_square(w), (x.conj() * w).real, (g.conj() * w).real]
 
 
-def _columns_per_row(
-    plan: Plan, estimates: Estimates, stack: Stack, axis: int
-) -> Array:
+def _columns_per_row(matrices: Matrices, estimates: Estimates) -> Array:
     """Returns how many times too few rows the example batch has for a factor, or 1.
 
     That batch never changes, so its accidents do not average out.
     """
 
-    def columns(block: Block) -> int:
+    def columns(block: Block, axis: int) -> int:
         factor = block.factors[axis]
         measured = block.kernel is not None and not factor.diagonal
         return measured * min(factor.size, factor.width or factor.size)
 
-    rows = estimates.example_rows[stack.each(plan.position.__getitem__)]
+    layers = matrices.each(matrices.plan.position.__getitem__)
+    rows = looked_up(estimates.example_rows, layers)
     return jnp.maximum(
-        stack.each(columns).astype(rows.dtype) * (rows > 0) / nonzero(rows), 1
+        matrices.table(columns).astype(rows.dtype) * (rows > 0) / nonzero(rows), 1
     )
 
 

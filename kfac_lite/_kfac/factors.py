@@ -14,7 +14,7 @@ from kfac_lite._blocks import kronecker
 from kfac_lite._blocks.base import Factors
 from kfac_lite._kfac import ekfac, inverses, schedule
 from kfac_lite._kfac.inverses import Damping
-from kfac_lite._kfac.matrices import Matrices, mean_sizes, scalars
+from kfac_lite._kfac.matrices import Matrices, looked_up, mean_sizes, scalars
 from kfac_lite._kfac.options import Hyperparameters
 from kfac_lite._kfac.stacks import fingerprint
 from kfac_lite._kfac.state import Cache, Estimates, FactorState
@@ -22,6 +22,7 @@ from kfac_lite._kfac.statistics import Measurement, Statistics
 from kfac_lite._tracing.loss import Call
 from kfac_lite._tracing.parameters import Leaves
 from kfac_lite._transformation.state import saturating_add
+from kfac_lite.linalg._common import places_by_key
 
 _Tree = TypeVar("_Tree")
 _State = TypeVar("_State", bound=FactorState)
@@ -106,7 +107,7 @@ class Refresh:
     ) -> tuple[Estimates, Cache]:
         """Builds the preconditioners again."""
         plan, devices = self.matrices.plan, self.matrices.devices
-        cache, failed = inverses.invert(plan, devices, estimates, cache, damping, due)
+        cache, failed = inverses.invert(self.matrices, estimates, cache, damping, due)
         # EKFAC keeps the eigenvectors that its eigenvalues were measured along, unless
         # the schedule asks for others.
         keeps = np.array([x.ekfac for x in plan.directions.values()]) & ~scheduled
@@ -180,6 +181,11 @@ def _inspect(layers: list[Factors]) -> tuple[Array, Array]:
             own["A"] = jnp.append(own["A"], factors[kronecker.BIAS][:, -1].real)
         diagonals += own.values()
         owners += [i] * len(own)
-    others = jnp.arange(len(layers))[:, None] != np.array(owners)
     traces = mean_sizes(diagonals)
-    return (jnp.isfinite(traces) | others).all(1), ((traces > 0) | others).all(1)
+    faults = jnp.stack([~jnp.isfinite(traces), traces == 0], 1)
+    table = places_by_key(np.array(owners))
+    # A layer with fewer factors repeats its first.
+    not_finite, zero = (
+        looked_up(faults, np.where(table < 0, table[:, :1], table)).any(1).T
+    )
+    return ~not_finite, ~zero

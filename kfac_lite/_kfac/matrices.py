@@ -7,7 +7,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,13 @@ from kfac_lite._kfac.devices import Devices
 from kfac_lite._kfac.plan import Plan
 from kfac_lite._kfac.stacks import Stack
 from kfac_lite._tracing.parameters import Leaves
-from kfac_lite.linalg._common import end_to_end, join, pad, wants_full_precision
+from kfac_lite.linalg._common import (
+    end_to_end,
+    join,
+    pad,
+    places_by_key,
+    wants_full_precision,
+)
 
 _SHORT_VECTOR = 4096
 
@@ -55,35 +61,39 @@ class Matrices:
 
     def put(self, arrays: Sequence[Array]) -> Leaves:
         """Undoes `view`."""
-        return self.map_leaves(lambda x, _: (x,), arrays, [])[0]
+        leaves: Leaves = {}
+        for block, x in self._by_block(arrays):
+            block.put(x, leaves, self.plan.shapes)
+        return leaves
 
     def map_leaves(
         self,
         function: Callable[..., Sequence[Array]],
         arrays: Sequence[Array],
-        vectors: Sequence[Array],
+        numbers: Array,
         *trees: Leaves,
     ) -> list[Leaves]:
         """Applies an entrywise function to each kernel and each bias, in its own leaf.
 
-        The function gets that part of `arrays`, a list with its matrix's entry of each
-        of `vectors`, and that part of each of `trees`. Each result makes a tree.
+        The function gets that part of `arrays`, its matrices' rows of `numbers`, and
+        that part of each of `trees`. Each of its results makes a tree.
         """
         results: dict[int, Leaves] = collections.defaultdict(dict)
-        for stack, array in zip(self.plan.stacks, arrays):
-            numbers: Any = [[]] * len(stack.blocks)
-            if vectors:
-                table = jnp.stack(vectors, 1)[self.spans[stack]]
-                table = table.astype(jnp.finfo(stack.dtype).dtype)
-                numbers = cut(table, [(x.stack, len(vectors)) for x in stack.blocks])
-                numbers = [[kronecker.each(y, array) for y in x.T] for x in numbers]
-            parts = cut(array, [(x.stack, *x.dims) for x in stack.blocks])
-            for block, x, own in zip(stack.blocks, parts, numbers):
-                for place, part in block.split(x.astype(stack.dtype)):
-                    found = function(part, own, *map(place.read, trees))
-                    for i, result in enumerate(found):
-                        place.write(result, results[i], self.plan.shapes)
+        shapes = [
+            (x.stack, numbers.shape[1]) for y in self.plan.stacks for x in y.blocks
+        ]
+        for (block, x), own in zip(self._by_block(arrays), cut(numbers, shapes)):
+            for place, part in block.split(x):
+                for i, result in enumerate(
+                    function(part, own, *map(place.read, trees))
+                ):
+                    place.write(result, results[i], self.plan.shapes)
         return [*results.values()]
+
+    def _by_block(self, arrays: Sequence[Array]) -> Iterator[tuple[Block, Array]]:
+        for stack, array in zip(self.plan.stacks, arrays):
+            parts = cut(array, [(x.stack, *x.dims) for x in stack.blocks])
+            yield from zip(stack.blocks, (x.astype(stack.dtype) for x in parts))
 
     @functools.cached_property
     def spans(self) -> dict[Stack, slice]:
@@ -95,6 +105,16 @@ class Matrices:
         """Returns a vector, from a value for each block."""
         return np.concatenate([x.each(value) for x in self.plan.stacks])
 
+    def table(self, value: Callable[[Block, int], Any]) -> np.ndarray:
+        """Returns such a vector for each axis, with 0 for a block that lacks it."""
+        rank = max(len(x.sides) for x in self.plan.stacks)
+        return np.stack(
+            [
+                self.each(lambda x, i=i: value(x, i) if i < len(x.dims) else 0)
+                for i in range(rank)
+            ]  # type: ignore[misc]
+        )
+
     @functools.cached_property
     def sizes(self) -> np.ndarray:
         """The number of entries in each matrix, without its padding."""
@@ -102,11 +122,11 @@ class Matrices:
 
     def by_name(self, vector: Array) -> Array:
         """Puts a vector in the order of the layers' names, as the state has it."""
-        return self.devices.factors(permuted(vector, self._by_name))
+        return self.devices.factors(looked_up(vector, self._by_name))
 
     def by_stack(self, vector: Array) -> Array:
         """Undoes `by_name`."""
-        return permuted(vector, np.argsort(self._by_name))
+        return looked_up(vector, np.argsort(self._by_name))
 
     def scale(self, arrays: Sequence[Array], vector: Array) -> list[Array]:
         """Multiplies each matrix by its number."""
@@ -162,10 +182,21 @@ def scalars(vector: Array) -> list[Array]:
     return [x.reshape(()) for x in cut(vector, [(1,)] * len(vector))]
 
 
-def permuted(vector: Array, order: np.ndarray) -> Array:
-    if (order == np.arange(len(order))).all():
-        return vector
-    return vector.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def looked_up(x: Array, places: np.ndarray) -> Array:
+    """Returns ``x[places]``, for places that are known to be there."""
+    if np.array_equal(places, np.arange(len(x))):
+        return x
+    return x.at[places.astype(np.int32)].get(
+        mode="promise_in_bounds", wrap_negative_indices=False
+    )
+
+
+def sums_by(values: Array, owners: np.ndarray, count: int) -> Array:
+    """Sums the values of each owner. Unlike a scatter, this is repeatable on a GPU."""
+    table = places_by_key(owners, count)
+    if (table < 0).any():
+        values = jnp.append(values, jnp.zeros(1, values.dtype))
+    return looked_up(values, table % len(values)).sum(1)
 
 
 def mean_sizes(arrays: Sequence[Array]) -> Array:
@@ -183,7 +214,7 @@ def mean_sizes(arrays: Sequence[Array]) -> Array:
             parts = [pad(x.reshape(1, -1), [longest]) for x in parts]
         sums.append(jnp.concatenate(parts).sum(range(1, parts[0].ndim)))
     order = np.argsort([i for members in alike.values() for i in members])
-    found = permuted(jnp.concatenate(sums), order)
+    found = looked_up(jnp.concatenate(sums), order)
     return found / np.array([x.size for x in arrays], found.dtype)
 
 

@@ -36,9 +36,9 @@ class Momentum(NamedTuple):
             kernels = {x.leaf for x in plan.directions if x.kind == "conv"}
             gradient |= {i: _row_major(gradient[i]) for i in sorted(kernels)}
         weight = (decay * state.first_moment_weight + 1).astype(plan.dtype)
-        now, again = 1 / weight, 1 / (decay * weight + 1)
-        average = {i: blend(old[i], g, now) for i, g in gradient.items()}
-        nesterov = {i: blend(average[i], g, again) for i, g in gradient.items()}
+        fractions = 1 / weight, 1 / (decay * weight + 1)
+        both = {i: _averages(old[i], g, *fractions) for i, g in gradient.items()}
+        average, nesterov = ({i: x[k] for i, x in both.items()} for k in (0, 1))
         sizes = mean_sizes([nesterov[i] for i in plan.adam]).astype(plan.dtype)
         return cls(gradient, average, nesterov, weight, sizes)
 
@@ -48,9 +48,10 @@ class Momentum(NamedTuple):
         return {"first_moment": self.average, "first_moment_weight": self.weight}
 
 
-@jax.jit(inline=True)  # So it is traced once for each shape, and not for each leaf.
-def blend(average: Array, new: Array, fraction: Array) -> Array:
-    return average + fraction.astype(average.real.dtype) * (new - average)
+@jax.jit  # So it is traced and lowered once for each shape, and not for each leaf.
+def _averages(old: Array, g: Array, now: Array, again: Array) -> tuple[Array, Array]:
+    average = old + now.astype(old.real.dtype) * (g - old)
+    return average, average + again.astype(old.real.dtype) * (g - average)
 
 
 def _row_major(x: Array) -> Array:

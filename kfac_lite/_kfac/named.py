@@ -22,6 +22,7 @@ from kfac_lite._blocks.tnt import squarest_split
 from kfac_lite._kfac import adam, effective, fading, precondition
 from kfac_lite._kfac.factors import Refresh
 from kfac_lite._kfac.inverses import Damped, Damping
+from kfac_lite._kfac.matrices import Matrices
 from kfac_lite._kfac.momentum import Momentum
 from kfac_lite._kfac.options import Options, Rule
 from kfac_lite._kfac.stacks import Direction, Stack
@@ -104,7 +105,7 @@ def step(
     sizes = in_kernels + in_biases
     ok = jnp.isfinite(jnp.append(sizes, m.adam_sizes)).all() & state.readable
 
-    damping = factor_damping(options, lambda _: hyper.damping)
+    damping = factor_damping(matrices, lambda _: hyper.damping)
     state = refresh(state, m.gradient, damping, ok)
     reciprocals = effective.reciprocals(plan, slopes, m.gradient, hyper.damping)
     momenta = [
@@ -153,17 +154,20 @@ def step(
     )
 
 
-def factor_damping(options: Options, damping: Callable[[Estimates], Any]) -> Damping:
+def factor_damping(matrices: Matrices, damping: Callable[[Estimates], Any]) -> Damping:
     """Under the natural rule, a block's λ is shared out between its factors.
 
     That λ is `damping` times the mean eigenvalue of ``A ⊗ G``, or with
     `absolute_damping` just `damping`.
     """
 
-    def of(estimates: Estimates, stack: Stack, axis: int, curvature: Array) -> Damped:
+    options = matrices.plan.options
+
+    def of(estimates: Estimates, curvature: Array) -> Damped:
         if not options.rule.natural:
             return Damped(damping(estimates))
-        shared = damping(estimates) ** (1 / len(stack.axes))
+        counts = matrices.each(lambda block: len(block.dims)).astype(curvature.dtype)
+        shared = damping(estimates) ** (1 / counts)
         return Damped(
             shared / nonzero(curvature) if options.absolute_damping else shared
         )
@@ -173,7 +177,7 @@ def factor_damping(options: Options, damping: Callable[[Estimates], Any]) -> Dam
 
 def over_curvature(options: Options, curvatures: Array, damping: Any) -> Array:
     """Returns the natural step's lengths, since its factors were normalised."""
-    flat = nonzero(jnp.asarray(damping)) if options.absolute_damping else 1
+    flat = nonzero(damping) if options.absolute_damping else 1
     return 1 / jnp.where(curvatures == 0, flat, curvatures)
 
 

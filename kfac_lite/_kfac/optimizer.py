@@ -78,8 +78,8 @@ def kfac(
             copied, and compiled into the step. If `update` is always given a
             ``batch=`` to measure instead, shapes are enough.
         damping: What is added to each factor's eigenvalues, relative to their mean.
-            With a `loss_fn`, the default rule multiplies it by 1 to 10, as the noise
-            rises. May be a schedule.
+            With a `loss_fn`, the default rule multiplies it by 10 times a layer's
+            share of noise. May be a schedule.
         momentum: Nesterov's, before preconditioning. May be a schedule.
         weight_decay: As in `optax.adamw`, so the learning rate multiplies it. With 4
             times AdamW's rate, take a quarter of its decay.

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 
 from kfac_lite import _blocks
 from kfac_lite._blocks.base import Block, Factor
@@ -54,6 +55,11 @@ class Plan(Trained):
         """Returns the factors that a block's direction uses. No others are stored."""
         powers = self.directions[block].powers
         return [factor for factor, power in zip(block.factors, powers) if power]
+
+    def rounding(self, block: Block) -> float:
+        """Returns how far storing its inverses can move their eigenvalues, beside 1."""
+        dtype = Stack((block,), self.directions[block]).stored_dtype
+        return 0 if dtype == block.dtype else float(jnp.finfo(dtype).eps) / 4
 
     def warn_of_fallbacks(self) -> None:
         lines = [

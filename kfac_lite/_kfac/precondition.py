@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from kfac_lite._blocks import kronecker
+from kfac_lite._blocks.base import Factors
 from kfac_lite._kfac.inverses import Damping
 from kfac_lite._kfac.matrices import Matrices
 from kfac_lite._kfac.stacks import Stack
@@ -56,36 +57,42 @@ def directions(
             multiply(x, transpose=True) if p.scales is None else multiply(p.scales * x)
         )
 
-    found, curvatures = [], []
+    bases = {x: _bases(x, state) for x in matrices.plan.stacks if x.direction.ekfac}
+    curvatures = state.cache.curvatures
+    for stack, own in bases.items():
+        mean = own["eigenvalues"].mean((1, 2))
+        curvatures = curvatures.at[matrices.spans[stack]].set(mean)
+    if bases:  # EKFAC's eigenvalues vary between rebuilds, so each step damps them.
+        added = damping(state.estimates, jnp.sqrt(curvatures)).factor
+        added = jnp.where(curvatures == 0, 1, jnp.atleast_2d(added)[0])
+
+    found = []
     for stack, x in zip(matrices.plan.stacks, matrices.store(momenta)):
-        if stack.direction.ekfac:
-            p, curvature = _ekfac(stack, state, damping, natural)
+        if stack in bases:
+            p = _ekfac(stack, bases[stack], added[matrices.spans[stack]], natural)
         else:
             inverses = state.cache.inverses[stack.name]
             p = _Preconditioner([inverses.get(side.name) for side in stack.sides])
-            curvature = state.cache.curvatures[stack.name]
-        own = functools.partial(apply, stack)
+        function = functools.partial(apply, stack)
         if stack.direction.bfloat16:
-            own = functools.partial(in_half_precision, own)
-        found.append(matrices.devices.map_momenta(own, x, p))
-        curvatures.append(curvature)
-    return found, jnp.concatenate(curvatures)
+            function = functools.partial(in_half_precision, function)
+        found.append(matrices.devices.map_momenta(function, x, p))
+    return found, curvatures
+
+
+def _bases(stack: Stack, state: FactorState) -> Factors:
+    own = (state.estimates.eigenbases[block.name] for block in stack.blocks)
+    return jax.tree.map(lambda *parts: join(parts), *own)
 
 
 def _ekfac(
-    stack: Stack, state: FactorState, damping: Damping, natural: bool
-) -> tuple[_Preconditioner, Any]:
-    """EKFAC's eigenvalues vary between rebuilds, so each step damps them itself."""
-    own = (state.estimates.eigenbases[block.name] for block in stack.blocks)
-    bases = jax.tree.map(lambda *parts: join(parts), *own)
-    mean = bases["eigenvalues"].mean((1, 2))
-    d = jnp.where(
-        mean == 0, 1, damping(state.estimates, stack, 0, jnp.sqrt(mean)).factor
-    )
-    d = d.astype(mean.dtype)[:, None, None]
+    stack: Stack, bases: Factors, damping: Array, natural: bool
+) -> _Preconditioner:
+    values = bases["eigenvalues"]
+    d = damping.astype(values.dtype)[:, None, None]
     # For a Kronecker product of eigenvalues, this damps each factor by itself.
-    values = bases["eigenvalues"] / nonzero(mean)[:, None, None]
+    values /= nonzero(values.mean((1, 2), keepdims=True))
     values += d * (values.mean(1, keepdims=True) + values.mean(2, keepdims=True) + d)
     values /= 1 if natural else (1 + d) ** 2
     scales = pseudo_power(values, stack.direction.powers[0])
-    return _Preconditioner([bases["A"], bases["G"]], scales), mean
+    return _Preconditioner([bases["A"], bases["G"]], scales)

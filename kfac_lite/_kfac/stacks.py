@@ -9,7 +9,7 @@ import functools
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from kfac_lite._blocks.base import Block, Factor
 # A stack of its own costs as much to launch and to compile as this many multiplications
 # do, or as this share of all the work. Padding that costs less is worth it.
 CPU_OVERHEAD, _ACCELERATOR_OVERHEAD, _SHARE = 2**21, 2**32, 0.03
+
+_Item = TypeVar("_Item")
 
 
 class Direction(NamedTuple):
@@ -115,22 +117,41 @@ def overhead() -> int:
 def arrange(
     directions: Mapping[Block, Direction], overhead: float
 ) -> tuple[Stack, ...]:
-    """Joins two stacks wherever their padding costs less than `overhead`."""
+    """Returns the stacks, where one more of them would cost `overhead`."""
     by_shape = collections.defaultdict(list)
     for block, direction in directions.items():
         by_shape[direction, block.dtype, block.factors].append(block)
-    alone = [Stack(tuple(blocks), key[0]) for key, blocks in by_shape.items()]
-    spare = max(_SHARE * sum(x.work for x in alone), overhead)
-    stacks: list[Stack] = []
-    for new in sorted(alone, key=lambda x: -math.prod(x.dims)):
-        for i, old in enumerate(stacks):
-            both = Stack(old.blocks + new.blocks, old.direction)
-            if _form(old) == _form(new) and both.work - old.work - new.work <= spare:
-                stacks[i] = both
+
+    def stack(blocks: Sequence[Block]) -> Stack:
+        return Stack(tuple(blocks), directions[blocks[0]])
+
+    lots = sorted(by_shape.values(), key=lambda x: -math.prod(stack(x).dims))
+    found = join_lots(
+        lots, lambda x: _form(stack(x)), lambda x: stack(x).work, overhead
+    )
+    return tuple(map(stack, found))
+
+
+def join_lots(
+    lots: Sequence[list[_Item]],
+    form: Callable[[list[_Item]], Any],
+    work: Callable[[list[_Item]], float],
+    overhead: float,
+) -> list[list[_Item]]:
+    """Joins lots of one form, wherever padding adds less `work` than `overhead`."""
+    spare = max(_SHARE * sum(map(work, lots)), overhead)
+    joined: list[list[_Item]] = []
+    for new in lots:
+        for old in joined:
+            if (
+                form(old) == form(new)
+                and work(old + new) - work(old) - work(new) <= spare
+            ):
+                old += new
                 break
         else:
-            stacks.append(new)
-    return tuple(stacks)
+            joined.append(list(new))
+    return joined
 
 
 def fingerprint(stacks: Sequence[Stack]) -> int:

@@ -63,12 +63,12 @@ class Cache(NamedTuple):
         layout: The `stacks.fingerprint` that it was built under. With any other value,
             the next step builds it again.
         inverses: Each stack's damped powers of its factors.
-        curvatures: The mean eigenvalue of each of their blocks when it was inverted.
+        curvatures: The mean eigenvalue of each matrix's block when it was inverted.
     """
 
     layout: Array
     inverses: dict[str, Factors]
-    curvatures: dict[str, Array]
+    curvatures: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +104,7 @@ class FactorState(State):
         amounts, steps = (_vector(len(factors), x) for x in (plan.dtype, jnp.int32))
         inverted = [x for x in plan.stacks if not x.direction.ekfac]
         inverses: Any = {x.name: x.inverse_shapes for x in inverted}
-        curvatures = {x.name: _vector(x.count, plan.dtype) for x in inverted}
+        curvatures = _vector(sum(x.count for x in plan.stacks), plan.dtype)
         return common_shapes(plan.options.name, plan.dtype) | {
             "key": Shape((2,), jnp.uint32),
             "estimates": Estimates(

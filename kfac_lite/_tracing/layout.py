@@ -78,7 +78,14 @@ class Layout:
         fits = all(part.stop <= n for part, n in zip(slices, shape))
         return (shape, slices) if fits else None
 
+    @property
+    def _is_plain(self) -> bool:
+        """Whether it is all of its parameter, in that parameter's own order."""
+        return self.axis in ((), ((self.leaf_size, 1),)) and self.size == self.leaf_size
+
     def take(self, leaf: Array) -> Array:
+        if self._is_plain:
+            return leaf.reshape(self.shape)
         if self.size < self.leaf_size:
             assert self.region is not None
             leaf = leaf.reshape(self.region[0])[self.region[1]]
@@ -88,6 +95,8 @@ class Layout:
 
     def add(self, x: Array, leaf: Array | None, shape: Sequence[int]) -> Array:
         """Adds `x` into its place in `leaf`, where None stands for zeros of `shape`."""
+        if self._is_plain and leaf is None:
+            return x.reshape(shape)
         x = x.reshape([n for n, _ in self.axis])
         x = (jnp.flip(x, self._flipped) if self._flipped else x).transpose(self._order)
         if self.size == self.leaf_size:

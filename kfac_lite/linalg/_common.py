@@ -132,11 +132,13 @@ def abs_square(x: Array) -> Array:
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else x * x
 
 
+@jax.jit
 def nonzero(x: Array) -> Array:
     """Replaces zeros with ones, to make a divisor."""
     return jnp.where(x == 0, 1, x)
 
 
+@jax.jit
 def safe_sqrt(x: Array) -> Array:
     """A square root whose derivative at 0 is 0, since a step may be differentiated."""
     return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)

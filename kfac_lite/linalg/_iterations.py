@@ -135,7 +135,7 @@ def _polar_step(
 def quick_inverse_root(
     matrix: ArrayLike, damping: ArrayLike = 0.0, dtype: DTypeLike | None = None
 ) -> Array:
-    r"""Approximates $(M + \lambda I)^{-1/2}$ with a fixed 18 matrix products.
+    r"""Approximates $(M + \lambda I)^{-1/2}$ with a fixed 19 matrix products.
 
     $\lambda$ is raised, if need be, to $10^{-4} \|M\|_F$. That bound lets
     the products run on an accelerator's tensor cores, with no loop for the host to
@@ -167,33 +167,27 @@ def quick_inverse_root(
     # value fastest (Chen and Chow, 2014). The margin is for rounding.
     dtype = dtype or matrix.dtype
     y = product = (add_diagonal(matrix, damping) / scale * _LIFT).astype(dtype)
-    z, low, margin, last = None, _QUICK_CONDITION**-0.5, 1.04, False
+    z = add_diagonal(jnp.zeros_like(y), 1)
+    low, margin, last = _QUICK_CONDITION**-0.5, 1.04, False
     while not last:
-        last = low > 0.88
+        last, checked = low > 0.88, product
         low /= margin
         stretch = math.sqrt(3 / (1 + low + low**2))
         low = stretch * low * (3 - (stretch * low) ** 2) / 2
         gain = 1 if last else stretch / margin
-        y, z, product = _root_step(
-            y, z, product, 1.5 * gain, -0.5 * gain**3 / _LIFT, last
-        )
-    error = add_diagonal(product.astype(matrix.dtype) / _LIFT, -1)
+        y, z, product = _root_step(y, z, product, 1.5 * gain, -0.5 * gain**3 / _LIFT)
+    error = add_diagonal(checked.astype(matrix.dtype) / _LIFT, -1)
     error = abs_square(error).sum((-2, -1), keepdims=True)
     return nan_unless(error < 0.1 * matrix.shape[-1], z / jnp.sqrt(scale))
 
 
-@jax.jit(
-    static_argnames="last"
-)  # So it is traced and lowered once for most iterations.
-def _root_step(y: Array, z: Any, product: Array, a: float, b: float, last: bool) -> Any:
+@jax.jit  # So it is traced and lowered once for all the iterations.
+def _root_step(y: Array, z: Array, product: Array, a: float, b: float) -> Any:
     precision = "highest" if wants_full_precision() else "high"
     multiply = functools.partial(jnp.matmul, precision=precision)
     a_, b_ = _opaque([a, b], jnp.promote_types(y.dtype, jnp.float32))
     factor = add_diagonal(b_ * product, a_).astype(y.dtype)
-    z = factor if z is None else multiply(factor, z)
-    if last:
-        return y, z, product
-    y = multiply(y, factor)
+    y, z = multiply(y, factor), multiply(factor, z)
     return y, z, multiply(z, y)
 
 
