@@ -3,7 +3,7 @@
 Run as a script under a release, this writes that release's checkpoints, and the
 parameters that the same release reached from them. It needs a `flax.nnx` that imports.
 
-    PYTHONPATH=. python tests/released_runs.py tests/state_format_3
+    PYTHONPATH=. python tests/released_runs.py tests/state_format_4
 """
 
 import functools
@@ -124,6 +124,13 @@ IMPROVING = {
     "auto ekfac": lambda: kfac(3, **EKFAC),
     "adaptive": lambda: kfac_lite.adaptive_kfac(**arguments(3)),
 }
+# These are saved after 3 steps and end after 6, each in a file of its own.
+EXACT = {
+    "gauss_newton": lambda: kfac_lite.gauss_newton(**arguments(3)),
+    "spring": lambda: kfac_lite.gauss_newton(
+        **arguments(3), learning_rate=0.1, damping=0.1, momentum=0.5
+    ),
+}
 
 
 def read_orbax(path):
@@ -205,6 +212,11 @@ def main(folder):
         serialization.to_bytes(saved | {"nnx": pure})
     )
     (folder / "reached.msgpack").write_bytes(serialization.to_bytes(reached))
+    for name, build in EXACT.items():
+        train = trainer(tx := build())
+        run = train(start(tx), 0, 3)
+        both = {"first": run, "last": train(run, 3, 6)["params"]}
+        (folder / f"{name}.msgpack").write_bytes(serialization.to_bytes(both))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "orbax", saved | {"nnx": states})
 

@@ -35,7 +35,7 @@ from benchmarks import (
     tune,
 )
 from benchmarks.jobs.job import Paths
-from benchmarks.peers import normuon, soap
+from benchmarks.peers import _sharing, normuon, soap
 from examples.errors import UserError
 
 JOB = """
@@ -444,6 +444,26 @@ def test_normuon_gives_each_output_of_an_orthogonal_step_the_same_size():
         want = 0.2 * polar / np.sqrt(np.mean(polar**2, 0))
         assert_close(step.reshape(6, 9), want, 0.25)
         assert_close(np.sqrt(np.mean(step.reshape(6, 9) ** 2, 0)), np.full(9, 0.2))
+
+
+@pytest.mark.parametrize(("cost", "calls"), [(2**30, 1), (20_000, 2), (-1e9, 4)])
+def test_stacks_that_share_a_call_get_their_own_results(monkeypatch, cost, calls):
+    monkeypatch.setattr(_sharing, "LAUNCH_COST", cost)
+    shapes = [(2, 3, 7), (1, 40, 33), (3, 5, 5), (1, 9, 2)]
+    stacks, seen = [normal(*shape) for shape in shapes], []
+
+    def cube(x):
+        seen.append(x.shape)
+        return x @ x.mT @ x
+
+    for x, got in zip(stacks, _sharing.share_calls(cube, stacks), strict=True):
+        assert_close(got, np.einsum("sij,skj,skl->sil", x, x, x), 1e-5)
+    assert len(seen) == calls
+
+
+def test_only_small_stacks_share_a_call():
+    shapes = [(12, 512, 1408), (6, 1408, 512), (2, 576, 64), (1, 30, 20)]
+    assert sorted(_sharing._plan_calls(shapes)) == [[0], [1], [2, 3]]
 
 
 def test_soap_is_adam_in_the_eigenbasis():

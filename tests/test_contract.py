@@ -148,6 +148,46 @@ def test_inject_hyperparams_with_an_array_for_a_batch_and_a_shape_option():
         toys.train(tx)
 
 
+def test_inject_hyperparams_stores_no_example_batch():
+    x = toys.normal(37, 6)
+    factory = optax.inject_hyperparams(kfac_lite.kfac, "loss_fn")
+    tx = factory(3e-2, lambda p, x: toys.logits(p, x).var(), x)
+    _, state = tx.update(GRADS, tx.init(PARAMS), PARAMS)
+    assert x.shape not in map(jnp.shape, jax.tree.leaves(state))
+    assert kfac_lite.diagnostics(state).used_example_batch
+
+
+def test_inject_hyperparams_with_complex_weights():
+    w, x = toys.normal(3, 2) + 1j * toys.normal(3, 2, seed=1), toys.normal(8, 3)
+    arguments = 3e-2, lambda w, x: jnp.mean(jnp.abs(x @ w) ** 2), x
+    found, want = (
+        toys.train(factory(*arguments), 3, w, x, arguments[1])[0]
+        for factory in (optax.inject_hyperparams(kfac_lite.kfac, "loss_fn"), kfac_lite.kfac)
+    )
+    toys.assert_close(found, want)
+
+
+def test_a_line_search_finds_its_own_value_in_the_state():
+    def loss(params):
+        return toys.loss(params, BATCH)
+
+    search = optax.scale_by_backtracking_linesearch(8, store_grad=True)
+    tx = optax.chain(toys.optimizer(3), search)
+
+    @jax.jit
+    def step(params, state):
+        value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
+        updates, state = tx.update(
+            grad, state, params, value=value, grad=grad, value_fn=loss
+        )
+        return optax.apply_updates(params, updates), state
+
+    carry = PARAMS, tx.init(PARAMS)
+    for _ in range(10):
+        carry = step(*carry)
+    toys.assert_learned(carry[0])
+
+
 def test_multi_steps_averages_gradients_and_steps_once(plain):
     level, want, _ = plain
     params, state = toys.train(optax.MultiSteps(toys.optimizer(level), 2), 20)
@@ -203,13 +243,13 @@ def test_tree_map_params_maps_each_moment_and_each_other_array(wrap):
         lambda x, size=None: size or x.size,
         state,
         *rest,
-        transform_non_params=lambda x: -x.size,
+        transform_non_params=lambda part: jax.tree.map(lambda x: -x.size, part),
     )
     assert jax.tree.structure(sizes) == jax.tree.structure(state)
     for (path, x), size in zip(
         jax.tree.leaves_with_path(state), jax.tree.leaves(sizes)
     ):
-        moments = ("first_moment.value", "second_moment", "last_update")
+        moments = ("first_moment[", "last_update")
         is_moment = any(name in jax.tree_util.keystr(path) for name in moments)
         assert size == (x.size if is_moment else -x.size), path
 

@@ -180,13 +180,26 @@ def test_a_non_finite_value_on_one_device_is_skipped_by_all(level):
         assert report.skipped_statistics == (for_gradient is batch and level != 1)
 
 
-def test_a_forgotten_axis_name_is_pointed_out():
+@pytest.mark.parametrize("way", ["checked", "unchecked", "pmap"])
+def test_a_forgotten_axis_name_is_refused(way):
     tx, params, mesh = toys.optimizer(3), toys.make_params(), arrangements.make_mesh()
     arguments = params, tx.init(params), toys.make_batch()
+    step = arrangements.shard_mapped(tx, mesh, check_vma=way == "checked")
+    if way == "pmap":
+        step = jax.pmap(arrangements.mapped_step(tx), "data")
+        arguments = kfac_lite.parallel.replicate(arguments)
     with pytest.raises(ValueError, match="Name it in `axis_name`"):
-        arrangements.shard_mapped(tx, mesh, check_vma=True).trace(*arguments)
-    with pytest.warns(UserWarning, match="without `axis_name`"):
-        arrangements.shard_mapped(tx, mesh, check_vma=False).trace(*arguments)
+        step(*arguments)
+
+
+def test_devices_may_train_separate_models():
+    tx, params = toys.optimizer(3, axis_name=()), toys.make_params()
+    batches = [toys.make_batch(seed=i) for i in range(2)]
+    found, _ = jax.pmap(toys.make_step(tx), in_axes=(None, None, 0))(
+        params, tx.init(params), jax.tree.map(lambda *x: np.stack(x), *batches)
+    )
+    want, _ = toys.train(tx, 1, batch=batches[1])
+    toys.assert_close(jax.tree.map(lambda x: x[1], found), want, 1e-3)
 
 
 def test_two_processes(tmp_path):

@@ -1,5 +1,10 @@
 """With no `batch=`, statistics come from the batch that the optimizer was made with."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -60,6 +65,24 @@ def test_the_example_is_copied_and_never_stored():
     got, state = update(factory(3e-2, LOSS, toys.make_batch(size=37)))
     assert_close(got, want[0], 1e-5)
     assert not any(37 in x.shape for x in jax.tree.leaves(state))
+
+
+HOISTED = """
+import jax, kfac_lite, numpy as np, toys
+params, batch = toys.make_params(), toys.make_batch(512)
+tx = kfac_lite.kfac(3e-2, toys.loss, batch)
+lowered = jax.jit(tx.update).lower(params, tx.init(params), params)
+print(np.asarray(batch["x"]).tobytes().hex().upper()[:64] in lowered.as_text())
+"""
+
+
+def test_the_example_is_no_part_of_a_program_once_jax_hoists_its_constants():
+    """That is the default from jax 0.12, and before it takes this variable."""
+    here = Path(__file__).parent
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (here, here.parent)))}
+    if jax.__version_info__ < (0, 12):
+        env["JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS"] = "1"
+    assert subprocess.check_output([sys.executable, "-c", HOISTED], env=env) == b"False\n"
 
 
 def test_under_pmap_the_example_counts_as_it_does_on_one_device():

@@ -274,6 +274,14 @@ MISTAKES = {
     "`example_batch` is missing": lambda: kfac_lite.kfac(1e-2, toys.loss),
     "`loss_fn` must be a function": lambda: kfac(0.9),
     "`loss_fn` must return.*scalar": lambda: kfac(lambda p, b: b["x"]).init(PARAMS),
+    r"loss_fn\(params, \*batch\)`, and pass `\(x, y\)`": lambda: kfac(
+        lambda params, x, y: 0.0
+    ).init(PARAMS),
+    r"pass `\(batch, key\)`": lambda: kfac(lambda params, batch, key: 0.0).init(PARAMS),
+    "`optax.flatten` made": lambda: optax.flatten(kfac()).init(PARAMS),
+    "Drop that wrapper": lambda: optax.contrib.split_real_and_imaginary(kfac()).init(
+        optax.tree.scale(1j, PARAMS)
+    ),
     "has_aux": lambda: kfac(lambda p, b: (toys.loss(p, b), 0)).init(PARAMS),
     "real.*scalar": lambda: kfac(lambda p, b: 1j * toys.loss(p, b)).init(PARAMS),
     "kfac_lite.losses": lambda: kfac(estimator="sampled").init(PARAMS),

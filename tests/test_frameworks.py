@@ -50,8 +50,8 @@ def test_linens_own_train_state_needs_no_batch(level):
     toys.assert_close(state.params, toys.trained(level, 1)[0])
 
 
-@pytest.mark.parametrize("extra", [{}, {"batch": BATCH}])
-def test_fp8_layers_train_and_keep_their_scales(extra):
+@pytest.mark.parametrize("way", ["plain", "batch", "flax", "example_params", "masked"])
+def test_fp8_layers_train_and_keep_their_scales(way):
     dense = functools.partial(nn.Dense, dot_general_cls=nn.Fp8DirectDotGeneralOp)
     model = nn.Sequential([dense(8), jnp.tanh, dense(4)])
     start = jax.jit(model.init)(jax.random.key(0), BATCH["x"])
@@ -59,9 +59,14 @@ def test_fp8_layers_train_and_keep_their_scales(extra):
     def loss_fn(variables, batch):
         return entropy(3, model.apply(variables, batch["x"]), batch)
 
-    tx = kfac_lite.kfac(3e-2, loss_fn, BATCH)
-    with pytest.warns(UserWarning, match="custom derivative"):
-        state = kfac_lite.TrainState.create(apply_fn=None, params=start, tx=tx)
+    whole = start if way in ("example_params", "masked") else None
+    tx = kfac_lite.kfac(3e-2, loss_fn, BATCH, example_params=whole)
+    if way == "masked":
+        tx = optax.masked(tx, lambda p: jax.tree.map(lambda x: x.ndim > 1, p))
+        tx = optax.chain(tx, optax.freeze(jax.tree.map(lambda x: x.ndim == 1, start["params"])))
+    kind = train_state.TrainState if way == "flax" else kfac_lite.TrainState
+    state = kind.create(apply_fn=None, params=start, tx=tx)
+    extra = {} if way in ("plain", "flax") else {"batch": BATCH}
 
     @jax.jit
     def step(state):

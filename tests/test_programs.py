@@ -1,16 +1,19 @@
 """What only the program shows: its speed, and an accelerator's precision."""
 
+import itertools
 import re
 
 import jax
 import jax.extend
 import jax.numpy as jnp
+import optax
 import pytest
 from jax import lax
 from toys import normal
 
 import kfac_lite
 from kfac_lite import losses
+from kfac_lite._kfac import stacks
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="These read a CPU's programs."
@@ -119,6 +122,33 @@ def test_a_request_for_the_highest_precision_reaches_every_product(name):
     assert (None, "bfloat16") in products(step, EVERY_KIND)
     with jax.default_matmul_precision("highest"):
         assert products(step, EVERY_KIND) == {("HIGHEST", "float32")}
+
+
+@pytest.mark.filterwarnings("ignore:These matrices")
+@pytest.mark.parametrize("preset", ["BF16_BF16_F32_X6", "BF16_BF16_F32_X9"])
+def test_a_tpus_names_for_the_highest_precision_count_as_that(preset):
+    with jax.default_matmul_precision(preset):
+        program = jax.make_jaxpr(user_of_factors("auto", loss_with(None)))(EVERY_KIND)
+    assert not re.search(r"\bb?f16\[", str(program))
+
+
+def test_the_update_lowers_to_a_few_times_the_operations_of_muon(monkeypatch):
+    monkeypatch.setattr(stacks, "_on_an_accelerator", lambda: True)
+    widths = 8, 256, 256, 256, 256, 32
+    params = [(normal(m, n), normal(n)) for m, n in itertools.pairwise(widths)]
+
+    def loss_fn(params, x):
+        for w, b in params:
+            x = jnp.tanh(x @ w + b)
+        return jnp.mean(x**2)
+
+    def count(tx):
+        traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params), params)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        return len(re.findall(r'= "?(stablehlo|chlo|func)\.|= call ', text))
+
+    ours = count(kfac_lite.kfac(1e-2, loss_fn, normal(256, 8)))
+    assert ours < 4 * count(optax.contrib.muon(1e-2))
 
 
 def distinct_kernels(text):

@@ -53,6 +53,15 @@ def as_dict(tree):
     return serialization.msgpack_restore(serialization.to_bytes(tree))
 
 
+def as_format_4(tree):
+    """Gives the average gradient and its weight the names that they have today."""
+    if not isinstance(tree, dict):
+        return tree
+    if "weight" in (old := tree.get("first_moment", {})):
+        tree = tree | {"first_moment": old["value"], "first_moment_weight": old["weight"]}
+    return {name: as_format_4(x) for name, x in tree.items()}
+
+
 @pytest.mark.parametrize("name", runs.FIXED)
 def test_a_named_rule_takes_the_steps_that_its_release_took(name):
     tx = runs.FIXED[name]()
@@ -68,6 +77,7 @@ def test_a_default_run_opens_whole_and_goes_on_without_a_spike(name):
     run, old = opened(name, tx), read("saved")[name]["state"]
     new = as_dict(run["state"])
     old, new = (old, new) if name == "adaptive" else (old["0"], new["0"])
+    old = as_format_4(old)
     for field in ("step", "key", "first_moment", "second_moment", "last_update"):
         for path, x in traverse_util.flatten_dict({0: old.get(field, {})}).items():
             toys.assert_same(traverse_util.flatten_dict({0: new[field]})[path], x)
@@ -87,7 +97,7 @@ def test_a_default_run_opens_whole_and_goes_on_without_a_spike(name):
     assert runs.loss_at(2)(got, batch) < 1.1 * runs.loss_at(2)(want, batch) + 1e-3
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 @pytest.mark.parametrize("name", runs.FIXED | runs.IMPROVING)
 def test_the_sample_of_a_later_format_opens_whole(name, version):
     folder = FORMAT_1.with_name(f"state_format_{version}")
@@ -97,7 +107,9 @@ def test_the_sample_of_a_later_format_opens_whole(name, version):
     found = traverse_util.flatten_dict(as_dict(run))
     # Format 3 has no use for first sizes, and derives each layer's mean curvature.
     derived = {"cache", "format_version", "first_rms", "curvature"}
-    for path, x in traverse_util.flatten_dict(stored).items():
+    if name == "adaptive" and version == 3:
+        assert not stored["state"].pop("rounded_steps")  # Only `gauss_newton` set it.
+    for path, x in traverse_util.flatten_dict(as_format_4(stored)).items():
         folded = path not in found and name == "auto 1" and path[-1].startswith("axis")
         if derived.isdisjoint(path) and not folded:
             np.testing.assert_array_equal(found[path], x, str(path))
@@ -108,6 +120,22 @@ def test_the_sample_of_a_later_format_opens_whole(name, version):
             for x in (got, read("reached", folder)[name])
         )
         toys.assert_close(moved, want, 2e-3)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("name", runs.EXACT)
+def test_gauss_newton_goes_on_from_what_a_release_stored(name, version):
+    stored, want = read(name, FORMAT_1.with_name(f"state_format_{version}")).values()
+    tx = runs.EXACT[name]()
+    run = kfac_lite.restore(runs.start(tx), stored)
+    for field in ("step", "last_update", "rule", "rejected_steps"):
+        toys.assert_same(run["state"].fields[field], stored["state"][field])
+    got = runs.trainer(tx)(run, 3, 6)["params"]
+    if name == "spring":
+        start = toys.flat(stored["params"])
+        toys.assert_close(toys.flat(got) - start, toys.flat(want) - start, 2e-3)
+    loss = functools.partial(runs.loss_at(2), batch=runs.make_batch(9))
+    assert loss(got) < loss(stored["params"])
 
 
 def test_layers_of_one_shape_get_their_own_eigenbases_and_activity():
@@ -189,12 +217,12 @@ def test_a_kernels_factor_for_each_axis_is_folded_into_their_product(
 ):
     """The samples are of the swap. In one, the factor of axis 2 is a diagonal."""
     stored, own = read("convolution")[sample], {"conv": jnp.ones((2, 2, 15, 12))}
-    monkeypatch.setattr(budget, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(budget, "_LEAST_BYTES", 2**30 if limit else 0)
     tx = kfac_lite.scale_by_kfac(max_factor_size=limit)
     state = kfac_lite.restore(tx.init(own), stored)
     old, new = stored["estimates"]["factors"]["conv"], state.estimates.factors["conv"]
     toys.assert_same(new["axis3"], old["axis3"])
-    toys.assert_same(state.first_moment, stored["first_moment"])
+    toys.assert_same(state.first_moment, stored["first_moment"]["value"])
     toys.assert_same(state.estimates.weights, stored["estimates"]["weights"])
 
     axes = [old[f"axis{i}"][0] for i in range(3)]
@@ -270,13 +298,24 @@ def newer(stored):
     return stored | {"0": stored["0"] | {"format_version": np.int32(7), "new": 1}}
 
 
+def shortened(*path):
+    def change(stored):
+        flat = traverse_util.flatten_dict(stored, keep_empty_nodes=True)
+        return traverse_util.unflatten_dict(flat | {("0", *path): flat["0", *path][:1]})
+
+    return change
+
+
 PARAMS = toys.make_params()
 RMS = toys.optimizer(3, step_rule="rms")
 REFUSALS = {
-    "version 7.*version 3.*Upgrade": (RMS, PARAMS, newer),
+    "version 7.*version 4.*Upgrade": (RMS, PARAMS, newer),
     "'head'.*shape": (RMS, toys.make_params(classes=5), dict),
     "'extra'.*not stored": (RMS, PARAMS | {"extra": jnp.ones(2)}, dict),
     '"rms".*"orthogonal"': (toys.optimizer(3, step_rule="orthogonal"), PARAMS, dict),
+    "damaged.*'key' has shape": (RMS, PARAMS, shortened("key")),
+    "damaged.*weights": (RMS, PARAMS, shortened("estimates", "weights")),
+    "damaged.*logarithms": (RMS, PARAMS, shortened("usual_activity", "logarithms")),
     "damaged.*key": (
         RMS,
         PARAMS,

@@ -105,13 +105,21 @@ def test_an_8b_model_lowers_from_shapes():
         assert tree.nbytes(traced.lower().out_info[1]) == tree.nbytes(state)
 
 
-@pytest.mark.parametrize(
-    "options", [{"step_rule": "polar"}, {"max_factor_size": 8192}, {"inverse": "ekfac"}]
-)
+@pytest.mark.parametrize("options", [{"step_rule": "polar"}, {"inverse": "ekfac"}])
 def test_only_the_default_splits_factors(options):
     params, _, loss_fn, batch = MODELS["convolutions"][0]
     assert "blocks of" in str(kfac_lite.describe(loss_fn, params, batch))
     assert "A 2304x2304" in str(kfac_lite.describe(loss_fn, params, batch, **options))
+
+
+@pytest.mark.parametrize("name", ["convolutions", "small transformer", "1B"])
+def test_a_limit_on_the_factors_never_takes_more_memory_than_none(name):
+    params, _, loss_fn, batch = MODELS[name][0]
+    sizes = [
+        kfac_lite.describe(loss_fn, params, batch, max_factor_size=x).state_nbytes
+        for x in (None, 8192, 2048, 600, 64)
+    ]
+    assert max(sizes) == sizes[0] > sizes[-1]
 
 
 def test_a_small_model_keeps_its_factors_whole():
@@ -120,14 +128,14 @@ def test_a_small_model_keeps_its_factors_whole():
 
 
 def test_a_split_factor_is_the_block_diagonal_of_the_whole(monkeypatch):
-    monkeypatch.setattr(budget, "_LEAST_BYTES", 0)
     own = {"w": normal(90, 9), "b": normal(9), "v": normal(9, 2)}
     x = normal(200, 90) + 1
 
     def loss_fn(p, x):
         return losses.l2_loss(jnp.tanh(x @ p["w"] + p["b"]) @ p["v"]).mean()
 
-    def step(state=None, **options):
+    def step(state=None, whole=False, **options):
+        monkeypatch.setattr(budget, "_LEAST_BYTES", 2**30 * whole)
         tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="per_class", **options)
         state = (
             tx.init(own) if state is None else kfac_lite.restore(tx.init(own), state)
@@ -135,7 +143,7 @@ def test_a_split_factor_is_the_block_diagonal_of_the_whole(monkeypatch):
         return state, *tx.update(own, state, own, batch=x)
 
     _, updates, split = step()
-    _, _, unsplit = step(max_factor_size=100)
+    _, _, unsplit = step(whole=True)
     blocks = split.estimates.factors["w"]["A"][0]
     pieces, width, _ = blocks.shape
     rows = np.pad(np.hstack([x, np.ones((200, 1))]), [(0, 0), (0, pieces * width - 91)])
@@ -151,7 +159,7 @@ def test_a_split_factor_is_the_block_diagonal_of_the_whole(monkeypatch):
     stored = serialization.to_state_dict(unsplit)
     stored["estimates"]["factors"]["w"] |= masked
     stored["cache"]["layout"] = np.int32(0)
-    options = {"max_factor_size": 100, "ema_decay": 1.0}
+    options = {"whole": True, "ema_decay": 1.0}
     stored["estimates"]["weights"] = np.full_like(stored["estimates"]["weights"], 1e12)
     fresh = serialization.to_state_dict(step(**options)[0])
     stored |= {
@@ -295,6 +303,26 @@ def test_a_sharded_state_serves_replicated_parameters(level):
         params, state = arrangements.run(step, params, start, place)
     toys.assert_close(params, arrangements.on_one_device(level))
     assert all(x.sharding.is_fully_replicated for x in jax.tree.leaves(params))
+    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, start)
+
+
+@pytest.mark.parametrize("name", ["kfac", "adaptive_kfac", "gauss_newton"])
+def test_init_takes_a_sharding_that_the_loss_cannot(name):
+    def loss_fn(p, x):
+        return losses.l2_loss(jnp.tanh(x @ p["w"] + p["b"]) @ p["v"]).mean()
+
+    own, x = {"w": normal(8, 16), "b": normal(16), "v": normal(16, 8)}, normal(16, 8)
+    tx = getattr(kfac_lite, name)(*[1e-2] * (name == "kfac"), loss_fn, x)
+
+    @jax.jit
+    def step(params, state, x):
+        return tx.update(jax.grad(loss_fn)(params, x), state, params, batch=x)
+
+    want, _ = step(own, tx.init(own), x)
+    with jax.set_mesh(arrangements.make_mesh(AxisType.Explicit)):
+        start = tx.init(jax.device_put(own, P("data")))
+        found, state = step(jax.device_put(own, P()), start, jax.device_put(x, P("data")))
+    toys.assert_close(found, want, 2e-2)
     assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, start)
 
 

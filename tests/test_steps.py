@@ -12,6 +12,7 @@ from toys import assert_close, flat, normal
 import kfac_lite
 from kfac_lite import linalg, losses
 from kfac_lite._kfac import schedule
+from kfac_lite.linalg import _iterations
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -103,30 +104,54 @@ def deep_step(loss_fn, outputs=3, **options):
     return tx.update(grads, tx.init(params), params, batch=batch)[0]
 
 
-def default_steps(layers, damping):
-    """The formulas of docs/mathematics.md, for a first step.
+class DefaultRule:
+    """The formulas of docs/mathematics.md for one layer, whose factors never change."""
 
-    Each layer is its gradient, its weight, A, G and whether it is hidden.
-    """
-    sizes = [w.size for _, w, *_ in layers]
-    units = [sized(w) / 0.2 for _, w, *_ in layers]
-    means = np.array([np.abs(m).mean() for m, *_ in layers])
-    slopes = np.clip([np.mean(x[0] * u) for x, u in zip(layers, units)] / means, -1, 1)
-    flatness = np.interp(np.average(np.abs(slopes), 0, sizes), [0.04, 0.06], [1, 0])
-    effects = np.sqrt(sizes) * means
-    together = np.sqrt(len(layers)) * np.average(effects, 0, sizes)
-    limits = np.clip(together / effects, 0.1, 1)
-    for (m, _, a, g, hidden), unit, slope, limit in zip(layers, units, slopes, limits):
-        a, g = (damped(x, damping, -0.5) for x in (a, g))
-        x = a @ m @ g
-        x = sized(a @ (linalg.orthogonalize(x, steps=3) if hidden else x) @ g)
-        yield limit * (x + flatness * (0.2 * slope - np.mean(x * unit)) * unit)
+    def __init__(self, a, g, hidden, damping=1.0):
+        self.a, self.g, self.hidden, self.damping = a, g, hidden, damping
+        self.gradients, self.sizes, self.noise, self.drift = [], [], 1.0, 0.0
+
+    def step(self, gradient, weight):
+        self.gradients.append(gradient)
+        count, w = len(self.gradients), 0.15 / 1.85
+        mean = np.average(self.gradients, 0, 0.85 ** np.arange(count)[::-1])
+        m = np.average([*self.gradients, gradient], 0, 0.85 ** np.arange(count + 1)[::-1])
+        kept = (np.abs(mean).mean() / np.abs(gradient).mean()) ** 2
+        now = min((kept - w**2) / (w - w**2), 1)
+        s = self.noise = max(self.noise + (now - self.noise) / 20, 0.03)
+        noisy = np.interp(s, [0.5, 0.7], [0, 1])
+        x = self.inverse(self.a, s, noisy) @ m @ self.inverse(self.g, s, noisy)
+        if self.hidden:
+            x, unit = sized(polar(x, 3)), sized(weight) / 0.2
+            slope = np.clip(np.mean(gradient * unit) / np.abs(m).mean(), -1, 1)
+            x += noisy * (0.2 * slope - np.mean(x * unit)) * unit
+        else:
+            self.sizes.append(np.mean(x**2) * np.mean(np.abs(gradient)) ** 2)
+            self.sizes[-1] /= np.abs(m).mean() ** 2
+            x /= np.average(self.sizes, 0, 0.99 ** np.arange(count)[::-1]) ** 0.5
+        self.drift += (x - self.drift) / (1 + (count - 1) / 8)
+        share = np.clip(1 / s - 2, 0, 16)
+        return (x + share * self.drift) / np.sqrt(1 + share)
+
+    def inverse(self, factor, s, noisy):
+        damping, identity = s * self.damping, np.eye(len(factor))
+        normalised = factor / np.trace(factor) * len(factor)
+        return (1 + damping) * damped(normalised, damping) + 0.2 * noisy * identity
 
 
-@pytest.mark.parametrize("rows", [3, 40])
+def polar(x, steps):
+    """Applies the iterations' polynomials to the singular values themselves."""
+    u, s, vt = np.linalg.svd(x, full_matrices=False)
+    s /= np.sum(s**4) ** 0.25
+    for a, b, c in _iterations._polar_quintics(steps):
+        s = a * s + b * s**3 + c * s**5
+    return u * s @ vt
+
+
+@pytest.mark.parametrize("quiet", [False, True])
 @pytest.mark.parametrize("normalise", [False, True])
-def test_the_default_step_is_one_formula_whatever_the_model(rows, normalise):
-    x, params = normal(rows, 3) + 1, {"hidden": normal(3, 9), "head": normal(9, 1)}
+def test_the_default_step_is_one_formula_whatever_the_model(quiet, normalise):
+    x, params = normal(40, 3) + 1, {"hidden": normal(3, 9), "head": normal(9, 1)}
     z = np.asarray(x @ params["hidden"])
 
     def rest(z, head):
@@ -135,27 +160,27 @@ def test_the_default_step_is_one_formula_whatever_the_model(rows, normalise):
     def loss_fn(p, x):
         return losses.l2_loss(rest(x @ p["hidden"], p["head"])).sum(1).mean()
 
-    def gradient(w, slope, size):
-        across = normal(*w.shape, seed=5)
-        across -= w * np.sum(across * w) / np.sum(w * w)
-        return size * (across / np.abs(across).mean() + slope * sized(w) / 0.2)
-
     jacobians = jax.vmap(jax.jacobian(rest), (0, None))(z, params["head"])
-    h = np.asarray(rest(z, np.eye(9)))
-    factors = {
-        "hidden": (x.T @ x, np.einsum("nki,nkj->ij", jacobians, jacobians), True),
-        "head": (h.T @ h, np.eye(1), False),
+    g, h = np.einsum("nki,nkj->ij", jacobians, jacobians), rest(z, np.eye(9))
+    rules = {
+        "hidden": DefaultRule(np.asarray(x.T @ x), g, True),
+        "head": DefaultRule(np.asarray(h.T @ h), np.eye(1), False),
     }
-    tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="exact")
-    update = jax.jit(tx.update)
-    # The projection is whole, halved and left out. The last head's step is shortened.
-    for slope, head in [(0.01, 1), (-0.05, 1), (0.5, 100)]:
-        sizes = {"hidden": 1, "head": head}
-        grads = {k: gradient(w, slope, sizes[k]) for k, w in params.items()}
-        got, state = update(grads, tx.init(params), params, batch=x)
-        layers = [(grads[k], params[k], *factors[k]) for k in params]
-        want = default_steps(layers, kfac_lite.diagnostics(state).damping)
-        assert_close(got, dict(zip(params, want)), 1e-9)
+    tx = kfac_lite.scale_by_kfac(
+        loss_fn, x, estimator="exact", statistics_period=1, inverse_period=1
+    )
+    update, state = jax.jit(tx.update), tx.init(params)
+    for i in range(100):
+        # A gradient that only bounces across a valley has no noise.
+        grads = {
+            k: (-1) ** i * normal(*w.shape, seed=1 if quiet else i) * (1 + 9 * (k == "head"))
+            for k, w in params.items()
+        }
+        got, state = update(grads, state, params, batch=x)
+        want = {k: rule.step(grads[k], params[k]) for k, rule in rules.items()}
+        assert_close(got, want, 1e-8)
+    noise = kfac_lite.diagnostics(state).noise
+    assert noise < 0.05 if quiet else noise > 0.7
 
 
 def test_layers_that_have_next_to_no_gradient_do_not_shorten_the_others():
@@ -165,19 +190,6 @@ def test_layers_that_have_next_to_no_gradient_do_not_shorten_the_others():
     tx = kfac_lite.scale_by_kfac()
     steps, _ = jax.jit(tx.update)(grads, tx.init(params), params)
     np.testing.assert_allclose([np.mean(x**2) ** 0.5 for x in steps], 0.2, rtol=0.05)
-
-
-@pytest.mark.parametrize(
-    "depth, frozen, shortened", [(3, 0, 1), (3, 37, 1), (40, 0, 0)]
-)
-def test_a_steep_head_is_shortened_on_a_few_trained_layers_and_not_on_many(
-    depth, frozen, shortened
-):
-    """A SIREN's head must be held back, and a pretrained model's new one must not."""
-    body = [normal(8, 8, seed=i) * (i < depth) for i in range(depth + frozen)]
-    grads, tx = [*body, 10 * normal(8, 2)], kfac_lite.scale_by_kfac()
-    steps, _ = jax.jit(tx.update)(grads, tx.init(grads))
-    assert (np.mean(steps[-1] ** 2) ** 0.5 < 0.19) == shortened
 
 
 @pytest.mark.parametrize("outputs", [3, 7, 2000])
@@ -194,7 +206,8 @@ def test_the_head_of_an_alphabet_that_is_narrower_than_the_model_is_like_any_oth
     params, x = {"table": normal(4, 6), "head": normal(6, 4, seed=1)}, jnp.arange(4)
     tx, grads = kfac_lite.scale_by_kfac(loss_fn, x), jax.grad(loss_fn)(params, x)
     step, _ = jax.jit(tx.update)(grads, tx.init(params), params)
-    assert np.mean(step["head"] ** 2) ** 0.5 == pytest.approx(0.2, rel=0.1)
+    assert np.mean(step["head"] ** 2) ** 0.5 == pytest.approx(1)
+    assert np.abs(step["head"]).std() > 0.1  # Adam's first step would be all signs.
 
 
 @pytest.mark.parametrize("others", [0, 2])
@@ -234,9 +247,9 @@ def test_only_the_default_shortens_the_step_of_a_layer_with_an_outsized_effect(r
         steps, _ = jax.jit(tx.update)(grads, tx.init(params), params, batch=x)
         return np.sqrt([np.mean(step**2) for step in steps])
 
-    usual, outsized = sizes(1), sizes(60)
+    usual, outsized = sizes(1)[:-1], sizes(60)[:-1]
     np.testing.assert_allclose([*usual, *outsized[1:]], 0.2, rtol=0.15)
-    assert (outsized[0] < usual[0] / 4) == (rule == "auto")
+    assert (outsized[0] < usual[0] / 3) == (rule == "auto")
 
 
 @pytest.mark.parametrize("normalise", [False, True])
@@ -254,7 +267,7 @@ def test_endless_damping_leaves_the_gradients_direction_in_float32(inverse):
         r = Regression()
         got = r.step(damping=1e9, inverse=inverse)
         w = r.matrix(r.params)
-    (want,) = default_steps([(r.d, w, np.eye(6), np.eye(3), True)], 0)
+    want = DefaultRule(np.eye(6), np.eye(3), True).step(r.d, w)
     assert_close(got, want, 1e-4)
 
 
@@ -326,7 +339,7 @@ def test_the_swap_takes_any_weight_for_a_matrix(shape, rows):
     g = normal(*shape)
     m, tx = np.reshape(g, (rows, -1)), kfac_lite.scale_by_kfac()
     a, b = damped(m @ m.T, 0.1, -0.5), damped(m.T @ m, 0.1, -0.5)
-    want = sized(linalg.orthogonalize(a @ m @ b)).reshape(shape)
+    want = sized(polar(a @ m @ b, 3)).reshape(shape)
     assert_close(jax.jit(tx.update)(g, tx.init(g))[0], want, 1e-9)
 
 

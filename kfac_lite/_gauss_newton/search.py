@@ -21,7 +21,8 @@ from kfac_lite._tracing.parameters import Leaves
 _FACTORS = {1.0: 0.1, 0.63: 0.1, 0.4: 0.1, 0.25: 0.1, 0.16: 3.0, 0.1: 10.0}
 # The residuals' second derivative is a finite difference over this part of the step.
 _DIFFERENCE = 0.2
-ACCELERATION, _MOST_BEND = 1.0, 0.5
+# The bend may be at most this part of the step.
+_MOST_BEND = 0.5
 _MOST_TRIES = 80
 
 
@@ -72,7 +73,7 @@ def search(
     # Rounding can spoil a, so the whole step is also tried without it. The length 0
     # gives the loss to compare with, rounded in the same way as the others.
     lengths = jnp.concatenate([lengths, jnp.array([1, longest, 0], dtype)])
-    curved = (ACCELERATION * lengths**2 / 2).at[-3].set(0)
+    curved = (lengths**2 / 2).at[-3].set(0)
     factors = jnp.append(factors, factors[0])
 
     rounding = jnp.finfo(dtype).eps * jnp.abs(objective.model.loss) / 4
@@ -143,19 +144,17 @@ def search(
 
     zero, count, no = jnp.zeros((), dtype), jnp.zeros((), jnp.int32), jnp.array(False)
     start = Found(
-        optax.tree.zeros_like(gradient),
-        *(
-            objective.model.loss,
-            zero + 1,
-            damping,
-            count,
-            count,
-            no,
-            skipped,
-            no,
-            zero,
-            zero,
-        ),
+        step=optax.tree.zeros_like(gradient),
+        loss=objective.model.loss,
+        length=zero + 1,
+        damping=damping,
+        tries=count,
+        failures=count,
+        lowers=no,
+        ended=skipped,
+        probed=no,
+        promise=zero,
+        reach=zero,
     )
     start = _sharding.vary(start, _sharding.varying_in((gradient, damping, start)))
     return jax.lax.while_loop(lambda x: ~x.ended, attempt, start)

@@ -116,9 +116,8 @@ def levenberg_marquardt(
     roots = metric.roots(sizes, squares)
 
     def squared_size(x: Leaves) -> Array:
-        return sum(
-            abs_square(roots[i] * y).sum() for i, y in _sharding.replicated(x).items()
-        )  # type: ignore[return-value]
+        scaled = {i: roots[i] * y for i, y in _sharding.replicated(x).items()}
+        return dot(scaled, scaled)
 
     # The damping starts at the mean eigenvalue. Where the loss has no curvature, it
     # starts where a step would take the loss to about zero.

@@ -20,8 +20,6 @@ from kfac_lite._gauss_newton.rows import Rows
 from kfac_lite._tracing.parameters import Leaves
 from kfac_lite.linalg._common import matmul, nonzero
 
-FLOOR = 1.0
-
 
 class System:
     """``JᵀJ`` or ``J Jᵀ``, whichever is smaller.
@@ -68,7 +66,7 @@ class System:
 
         # Rounding moves the eigenvalues of J Jᵀ by about eps times its trace. Among the
         # parameters each has a floor of its own, so a large column swamps no small one.
-        diagonal, eps = self._matrix.diagonal(), FLOOR * jnp.finfo(dtype).eps
+        diagonal, eps = self._matrix.diagonal(), jnp.finfo(dtype).eps
         self._trace = diagonal.sum()
         self._floors = eps * len(diagonal) ** 0.5 * diagonal * (not self._of_residuals)
         least = jnp.min(self._floors, where=diagonal > 0, initial=jnp.inf)

@@ -145,7 +145,7 @@ def _combine(x: Array, numbers: Any, w: Array, drift: Array, g: Array, m: Array)
     numbers = jnp.expand_dims(numbers.astype(x.real.dtype), range(2, x.ndim))
     of_x, of_w, of_drift, length, newest, per_typical = jnp.split(numbers, 6, 1)
     x = of_x * x + of_w * w
-    drift += newest * (x - drift)
+    drift = (1 - newest) * drift + newest * x
     # A preconditioner mixes entries. One that is frozen, pruned or masked has no
     # gradient, and comes to rest with its momentum as it would under Adam.
     moving = jnp.where(g == 0, jnp.minimum(jnp.abs(m) * per_typical, 1), 1)

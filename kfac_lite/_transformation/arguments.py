@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from kfac_lite import _sharding
 from kfac_lite._tracing import fp8, modules, parameters
 from kfac_lite._tracing.loss import Call, Loss, LossFn
 from kfac_lite._tracing.parameters import Packed, PyTree
@@ -69,10 +70,11 @@ class Arguments:
             return None
         if self._example_params is None:
             _require_whole(params, "params", _GIVE_BOTH)
-            return _call(self.loss, params, self.example.shapes)
+            return _traceable(_call(self.loss, params, self.example.shapes))
         fix = "Pass the unmasked parameters."
         _require_whole(self._example_params, "example_params", fix)
-        return _call(*self._split(self._example_params, params), self.example.shapes)
+        loss, whole = self._split(self._example_params, params)
+        return _traceable(_call(loss, whole, self.example.shapes))
 
     def at_update(self, params: PyTree, batch: Any, full_params: PyTree) -> Call | None:
         """Returns the call of the loss that this step measures."""
@@ -152,6 +154,17 @@ def _call(loss: Loss, params: PyTree, batch: Packed) -> Call:
     """A parameter may be a Python number, as a curve's first guess often is."""
     arrays = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, params)
     return Call(loss, arrays, batch)
+
+
+def _traceable(call: Call) -> Call:
+    """Under ZeRO-1, `init` is given sharded parameters that the loss cannot take."""
+    if any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(call.params)):
+        try:
+            call.jaxpr()
+        except Exception:  # JAX exports no class for it. Any other error will recur.
+            whole = jax.eval_shape(_sharding.replicated, call.params)
+            return dataclasses.replace(call, params=whole)
+    return call
 
 
 def _require_whole(tree: PyTree, argument: str, fix: str) -> None:

@@ -57,7 +57,9 @@ def real(x: Any) -> Any:
 
 def at_step(options: Any, step: Array) -> Any:
     """Evaluates the schedules in a tree of options."""
-    return jax.tree.map(lambda x: real(x(step) if callable(x) else x), options)
+    return jax.tree.map(
+        lambda x: real(x(step) if callable(x) else x), options, is_leaf=callable
+    )
 
 
 def hashable(axis_name: Any) -> Any:

@@ -38,6 +38,9 @@ FORMS = {
     "title": "My reviews\n\n" + CLEAN,
     "title like a header": 'Each text, with its label, "2024;\n;\n' + saved(";"),
     "separator line": "sep=;\r\n" + saved(";"),
+    "joined files": CLEAN[: CLEAN.index('"good, café 9')]
+    + "\ufeffLabel,Text\n"
+    + "".join(f'{y},"{x}"\n' for x, y in ROWS[18:]),
     "quoted header": CLEAN.replace("text,label", '"text","label"'),
 }
 
@@ -49,7 +52,7 @@ def test_a_csv_file_is_read_as_people_save_it(tmp_path, form):
 
 
 def test_numbers_and_hashtags_can_be_labels(tmp_path):
-    labels = ["#NLP", "-1", "1", "1.5", "None"]
+    labels = ["#NLP", "-1", "1", "1.5", "none"]
     rows = "".join(f"text {i},{label}\n" for i, label in enumerate(labels * 2))
     data = labelled_text.from_csv(write(tmp_path, "text,label\n" + rows))
     assert data.classes == labels and data.labels.tolist() == [0, 1, 2, 3, 4] * 2
@@ -75,6 +78,13 @@ FAULTS = {
     "decimal": (NUMBERED + "x,1.0\n" * 2, r"Line 42 .*'1\.0', and others have '1'"),
     "error": (CLEAN + "x,#N/A\n" * 2, "Line 42 .*'#N/A', which stands for a missing"),
     "division": (CLEAN + "x,#DIV/0!\n" * 2, "Line 42 .* a missing value"),
+    "dash": (CLEAN + "x,-\n" * 2, "Line 42 .* a missing value"),
+    "question mark": (CLEAN + "x,?\n" * 2, "Line 42 .* a missing value"),
+    "None": (CLEAN + "x,None\n" * 2, "Line 42 .* a missing value"),
+    "quote closed by an inch mark": (
+        saved("\t") + '"Fine\tgood\nbad\tawful\nIt is 12"\tgood\n',
+        "Line 42 .* runs on over the next rows",
+    ),
 }
 
 
