@@ -11,6 +11,7 @@ import jax
 from absl import flags
 
 from benchmarks import _records, _runner, jobs
+from benchmarks._budget import Budget
 from benchmarks.jobs.job import Job, Paths
 from examples import files
 from examples.errors import UserError, check_choice
@@ -32,7 +33,8 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
         "In place of benchmarks/settings/SIZE.json.",
     ),
     "output": (flags.DEFINE_string, "runs/benchmarks", "The folder for the results."),
-    "budget": (flags.DEFINE_float, "inf", "Seconds to spend, compiling included."),
+    "budget": (flags.DEFINE_float, "inf", "Seconds to spend on runs."),
+    "lock": (flags.DEFINE_string, None, "A file, by which commands take turns to run."),
     "threads": (flags.DEFINE_integer, 1, "Programs to compile at once."),
     "seeds": (flags.DEFINE_integer, 3, "How many seeds each optimizer races."),
 }
@@ -52,6 +54,10 @@ def size() -> str:
     chosen = FLAGS.size or ("small" if jax.default_backend() == "cpu" else "full")
     check_choice("--size", chosen, jobs.SIZES)
     return chosen
+
+
+def budget() -> Budget:
+    return Budget(FLAGS.budget, FLAGS.lock)
 
 
 def settings_path() -> Path:
@@ -85,6 +91,8 @@ def compile_all(runners: Sequence[_runner.Runner]) -> list[_runner.Runner]:
     print(f"Compiled {len(runners) - len(errors)} in {time.monotonic() - began:.0f} s.")
     for runner, error in errors.items():
         print(f"{runner} does not compile. {type(error).__name__}: {error}")
+    for job in dict.fromkeys(runner.job for runner in runners):
+        job.score(job.params(0), job.data)  # So a turn on the device compiles nothing.
     return list(errors)
 
 

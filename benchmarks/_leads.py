@@ -125,6 +125,16 @@ def over(
     return min(leads, default=None)
 
 
+def in_steps(record: Mapping[str, Any], ours: str, peers: Sequence[str]) -> Lead | None:
+    """Returns the same lead, as if every step took the same time."""
+    rows = record["optimizers"]
+    if not (runs := rows.get(ours, {}).get("runs")):
+        return None
+    target = statistics.fmean(map(score, runs))
+    needed = (steps_needed(rows[name], target) for name in peers if name in rows)
+    return min((Lead(n / runs[0]["steps"], bound) for n, bound in needed), default=None)
+
+
 def geometric_mean(leads: Sequence[Lead]) -> str:
     bounds = {lead.bound for lead in leads} - {""}
     mean = statistics.geometric_mean(lead.times for lead in leads)

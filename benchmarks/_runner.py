@@ -37,6 +37,7 @@ class Runner:
         tracing_seconds: Tracing and lowering `init` and the step.
         compile_seconds: The same, and compiling them.
         memory_bytes: The step's arguments, results and temporaries, without the data.
+        noise: For `kfac`, the share of noise in the gradient, half way through a run.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Runner:
         self.values |= {"learning_rate": job.rate, **(values or {})}
         self._programs: list[Any] = []
         self._warm = False
+        self.noise: float | None = None
 
     def __str__(self) -> str:
         return f"{self.job.name}/{self.optimizer}"
@@ -79,9 +81,9 @@ class Runner:
 
     def run(self, steps: int, seed: int = 0, **values: float) -> Result:
         """Trains through a whole schedule, then scores."""
-        params, (seconds,) = self._time([steps], seed, values)
+        params, seconds = self._time([steps // 2, steps - steps // 2], seed, values)
         score = float(self.job.score(params, self.job.data))
-        return Result(score if math.isfinite(score) else math.inf, seconds)
+        return Result(score if math.isfinite(score) else math.inf, sum(seconds))
 
     def step_seconds(
         self, steps: int, skip: int = 0, repeats: int = 1, **values: float
@@ -97,8 +99,11 @@ class Runner:
         if not self._warm:
             jax.block_until_ready(step(start(params, arguments), data, arguments))
             self._warm = True
-        carry, seconds = jax.block_until_ready(start(params, arguments)), []
+        carry = jax.block_until_ready(start(params, arguments))
+        seconds: list[float] = []
         for steps in stretches:
+            if seconds and self.optimizer == "kfac":
+                self.noise = _noise(carry[1])
             began = time.perf_counter()
             for _ in range(steps):
                 carry = step(carry, data, arguments)
@@ -132,6 +137,12 @@ class Runner:
         return jax.device_put(
             {"steps": np.float32(steps), "seed": np.uint32(seed), "values": arrays}
         )
+
+
+def _noise(state: Any) -> float | None:
+    """Reads the state itself, since `diagnostics` would compile many small programs."""
+    found = [x for k, x in jax.tree.leaves_with_path(state) if "quietness" in str(k)]
+    return round(1 - float(np.mean(np.asarray(found[0]))), 2) if found else None
 
 
 def compile_all(runners: Sequence[Runner], threads: int) -> dict[Runner, Exception]:

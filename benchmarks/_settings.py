@@ -70,6 +70,9 @@ class Entry:
 
     @property
     def best(self) -> Run | None:
+        """A variant of ours that has no runs of its own takes the rate of `kfac`."""
+        if not self.runs and self.name.startswith("kfac_") and not self.contestant.peer:
+            return self._other("kfac").best
         return _leads.best_by_steps(self.runs).get(self.steps)
 
     @functools.cached_property
@@ -84,7 +87,7 @@ class Entry:
     def next_trial(self) -> _search.Trial | None:
         targets, rates = [], []
         if self.contestant.peer:
-            ours = [x.best for x in map(self._other, _OURS) if x.best]
+            ours = [x.best for x in map(self._other, _OURS) if x.runs and x.best]
             targets = [x for x in map(_leads.score, ours) if math.isfinite(x)]
         elif self.name == "kfac":
             rates = _leads.untuned(self._other("adam").runs)

@@ -18,6 +18,7 @@ MATCHES = {
         for name in ("kfac_example", "kfac_unmarked", "kfac_one_line", "kfac_swap")
     },
 }
+_IN_STEPS = "kfac over NorMuon or SOAP, in steps"
 _SEED = " (tuning seed)"
 MARKS = (
     "A score in (round brackets) is that of the tuning seed. A count marked + is of a "
@@ -26,36 +27,62 @@ MARKS = (
 
 
 def name_of(record: Record) -> str:
-    return record["race"] + _SEED * record.get("from_settings", False)
+    return record["race"] + _SEED * record.get("tuning_seed", False)
 
 
 def league(records: Sequence[Record]) -> str:
     """The summary: one row a job, then geometric means."""
-    leads = {
-        name_of(record): {k: _leads.over(record, *x) for k, x in MATCHES.items()}
-        for record in records
-    }
-    leads = {name: x for name, x in leads.items() if any(x.values())}
-    rows: list[Record] = [{"job": name, **x} for name, x in leads.items()]
+    rows = {record["race"]: _summary(record) for record in records}
+    rows = {name: row for name, row in rows.items() if any(map(row.get, MATCHES))}
     groups: dict[str, Sequence[str]] = {
-        "the tuning jobs": jobs.TUNING,
-        "the check jobs": jobs.CHECK,
-        "all": [record["race"] for record in records],
+        "the quiet jobs": jobs.QUIET,
+        "the quiet checks": jobs.QUIET_CHECK,
+        "the noisy jobs": jobs.NOISY,
+        "all": list(rows),
     }
+    means = []
     for title, names in groups.items():
-        members = [x for name, x in leads.items() if name.removesuffix(_SEED) in names]
-        if len(members) > 1:
-            columns: Any = {k: [x[k] for x in members] for k in MATCHES}
-            means = {k: _leads.geometric_mean(x) for k, x in columns.items() if all(x)}
-            rows.append({"job": f"Geometric mean of {title}", **means})
+        if len(members := [rows[name] for name in names if name in rows]) > 1:
+            columns = {k: [x[k] for x in members] for k in (*MATCHES, _IN_STEPS)}
+            found = {k: _leads.geometric_mean(x) for k, x in columns.items() if all(x)}
+            means.append({"job": f"Geometric mean of {title}", **found})
     about = (
         "A lead is the seconds that a peer needs to reach our mean score, over our "
         "seconds. Under 1, we lose. `kfac` is the defaults with only the rate tuned. "
         "`kfac_example` gathers its statistics on one fixed batch, `kfac_unmarked` "
-        "takes Optax's loss, and `kfac_one_line` does both. `kfac_swap` takes no loss, "
-        "and `kfac_identity` has the identity for its factors."
+        "takes Optax's loss, and `kfac_one_line` does both. `kfac_swap` takes no loss. "
+        "The last columns say how long a peer's run must be for `kfac` to finish "
+        "first with compilation counted, if its lead holds at that length."
     )
-    return _section("Times sooner", about, _table(rows)) if rows else ""
+    table = _table([*rows.values(), *means])
+    return _section("Times sooner", about, table) if rows else ""
+
+
+def _summary(record: Record) -> Record:
+    ours, peers = "kfac", _optimizers.MATRIX_PEERS
+    return {
+        "job": name_of(record),
+        **{title: _leads.over(record, *match) for title, match in MATCHES.items()},
+        _IN_STEPS: _leads.in_steps(record, ours, peers),
+        "noise": record["optimizers"].get(ours, {}).get("noise"),
+        "seconds to repay compiling, against AdamW": _repaid(record, ["adam"]),
+        "against NorMuon or SOAP": _repaid(record, peers),
+    }
+
+
+def _repaid(record: Record, peers: Sequence[str]) -> Any:
+    """Returns the seconds of a run from which `kfac` is ahead of all these peers."""
+    rows, found = record["optimizers"], []
+    for name in peers:
+        if (lead := _leads.over(record, "kfac", [name])) is None:
+            continue
+        if "compile_seconds" not in rows[name]:
+            return None
+        if lead.times <= 1:
+            return "never"
+        later = rows["kfac"]["compile_seconds"] - rows[name]["compile_seconds"]
+        found.append(max(later, 0) / (1 - 1 / lead.times))
+    return f"{max(found):.0f}" if found else None
 
 
 def race(record: Record) -> str:
@@ -116,9 +143,7 @@ def details(name: str, row: Record) -> dict[str, Any]:
 def _lead(record: Record, ours: str, peer: str, scores: Sequence[float]) -> str:
     worst, best = (_leads.over(record, ours, [peer], f(scores)) for f in (max, min))
     lead = _leads.over(record, ours, [peer])
-    rows = record["optimizers"]
-    steps, bound = _leads.steps_needed(rows[peer], statistics.fmean(scores))
-    in_steps = _leads.Lead(steps / rows[ours]["runs"][0]["steps"], bound)
+    in_steps = _leads.in_steps(record, ours, [peer])
     spread = f" ({worst} to {best})" * (str(worst) != str(best))
     return f"{lead}{spread}; {in_steps} in steps"
 

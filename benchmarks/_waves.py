@@ -109,7 +109,7 @@ def reference(wave: Wave) -> tuple[np.ndarray, np.ndarray]:
     """
     x, h = np.linspace(-1, 1, wave.modes, endpoint=False), 1 / wave.steps
     derivative = 1j * np.pi * np.arange(wave.modes // 2 + 1)
-    linear = h * sum(c * derivative**n for n, c in wave.linear)
+    linear: Any = h * sum(c * derivative**n for n, c in wave.linear)
     z = linear[:, None] + np.exp(2j * np.pi * (np.arange(32) + 0.5) / 32)
     half_weight, first, middle, last = (
         h * terms.mean(1)

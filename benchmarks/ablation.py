@@ -17,21 +17,22 @@ from benchmarks._runner import Runner
 from benchmarks.jobs.job import Job
 from examples import cli
 from examples.errors import UserError
-from kfac_lite._optimizer import inputs
-from kfac_lite._optimizer.rules import auto
-from kfac_lite._optimizer.step import length
+from kfac_lite._kfac import default
 
 DEFAULT = "The default"
-# What each variant replaces, and in which of the optimizer's namespaces.
-VARIANTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    DEFAULT: ({}, {}),
-    "Identity factors": (vars(auto), {"HEAVY_DAMPING": IDENTITY_DAMPING}),
-    "No heavy damping": (vars(auto), {"HEAVY_DAMPING": 1}),
-    "No orthogonalising": (vars(auto), {"ITERATIONS": 0}),
-    "Five iterations": (vars(auto), {"ITERATIONS": 5}),
-    "No projection": (vars(inputs), {"trained": lambda grads, params: None}),
-    "The projection, always": (vars(length), {"FLAT": 1, "STEEP": 2}),
-    "No limit on a layer's effect": (vars(length), {"SHORTEST": 1}),
+# What each variant replaces among the constants of the default rule.
+VARIANTS: dict[str, dict[str, Any]] = {
+    DEFAULT: {},
+    "No curvature": {"DAMPING_MULTIPLE": IDENTITY_DAMPING},
+    "The noise taken to be 1": {"QUIETEST": 1.0},
+    "No drift": {"MOST_DRIFT": 0},
+    "A drift of half the span": {"DRIFT_SPAN": 1 / 16},
+    "A third of the damping": {"DAMPING_MULTIPLE": 3},
+    "No floor under the inverses": {"FLOOR": 0.0},
+    "No floor and no projection": {"QUIET": 1.0, "NOISY": 2.0},
+    "The floor and the projection, always": {"QUIET": -1.0, "NOISY": 0.0},
+    "Five iterations": {"ITERATIONS": 5},
+    "No limit on a layer's effect": {"MOST_EFFECT": 1e6},
 }
 ABOUT = (
     "NorMuon's steps over ours, with the rate tuned for each variant. A cell is empty "
@@ -70,9 +71,9 @@ def ablate(job: Job, rival: dict[str, Any], seeds: int) -> dict[str, Any]:
     """Returns the runs and the lead of each variant that differs on this job."""
     rows: dict[str, Any] = {}
     programs, start = set(), {"learning_rate": RATE_MULTIPLE * job.rate}
-    for name, (namespace, replaced) in VARIANTS.items():
+    for name, replaced in VARIANTS.items():
         runner = Runner(job, "kfac")
-        with mock.patch.dict(namespace, replaced):
+        with mock.patch.dict(vars(default), replaced):
             lowered = runner.lower()
         if (program := lowered[1].as_text()) in programs:
             continue

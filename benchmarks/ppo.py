@@ -70,7 +70,7 @@ class Agent:
         return jnp.mean(0.25 * (values - returns) ** 2 - gain - 0.01 * entropy)
 
     def play(self, params: Any, world: Any, key: Array) -> tuple[Any, Any, Array]:
-        """Returns the world, a batch, and the sum and count of the episodes' returns."""
+        """Returns the world, a batch, and the sum and count of the returns."""
 
         def act(world: Any, key: Array) -> Any:
             x, state, total = world
@@ -92,7 +92,7 @@ class Agent:
 
         world, records = jax.lax.scan(act, world, jax.random.split(key, HORIZON))
         x, actions, old, values, rewards, done, totals = records
-        last = self.model.apply(params, world[0])[1]
+        last: Any = self.model.apply(params, world[0])[1]
         _, advantages = jax.lax.scan(
             look_back, (0 * last, last), (values, rewards, done), reverse=True
         )

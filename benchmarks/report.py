@@ -97,7 +97,7 @@ def from_settings(path: Path) -> dict[str, Any]:
         devices = " and ".join(dict.fromkeys(x["device"] for x in section["machines"]))
         records[name] = {
             "race": name,
-            "from_settings": True,
+            "tuning_seed": True,
             "size": path.stem,
             "metric": "job's own metric",
             "source": section["source"],

@@ -7,11 +7,12 @@ or shorter schedules until two of them bracket the first target, and repeats tho
 fresh seeds. Any other is scored as it runs. Results join those already in the folder.
 """
 
+import contextlib
 import functools
 import itertools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -167,7 +168,6 @@ def seconds_to(curve: list[Any], target: float) -> str:
 def measure(runner: Runner, seconds: float, path: Path, name: str) -> None:
     """Adds an optimizer's results on the problem `name` to the record at `path`."""
     problem = runner.problem
-    runner.advance(runner.start(1, 0, runner.entrant.start), 2)  # This warms it up.
     method = race if runner.entrant.start else watch
     row = (method if problem.targets else time_step)(runner, FLAGS.seeds, seconds)
     cells: dict[str, Any] = {"problem": name, "optimizer": runner.name}
@@ -193,29 +193,33 @@ def measure(runner: Runner, seconds: float, path: Path, name: str) -> None:
 
 def plot(runs: Mapping[str, Any], path: Path) -> None:
     """Draws each equation's error against seconds, for the first seed."""
-    with reports.drawing(path, (10, 3.6)) as figure:
-        panels = figure.subplots(1, len(equations.TARGETS), sharey=True)
+    with reports.drawing(path, (10, 6)) as figure:
+        panels = figure.subplots(2, len(equations.TARGETS) // 2, sharey=True).ravel()
         for panel, name in zip(panels, equations.TARGETS):
             for i, (optimizer, label) in enumerate(_LABELS.items()):
                 row = runs.get(f"{name}/{optimizer}", {"curves": [[]]})
                 points = [(t, 10**x) for t, x in row["curves"][0] if x is not None]
                 style = {"lw": 1.2 if i else 2.4, "marker": "." * ("tuning" in row)}
                 panel.plot(*zip(*points), color=f"C{i}", label=label, **style)
-            panel.set(title=name.capitalize(), xlabel="seconds", xscale="log")
+            panel.set(title=name, xlabel="seconds", xscale="log")
             panel.set(yscale="log", xlim=(0.05, None))
             panel.xaxis.set_major_formatter("{x:g}")
             panel.grid(alpha=0.3)
-        panels[0].set_ylabel("relative L2 error")
+        figure.supylabel("relative L2 error")
         lines = {x.get_label(): x for panel in panels for x in panel.lines}
         figure.legend(handles=lines.values(), loc="outside upper center", ncols=6)
 
 
-def _in_float64(problem: str) -> bool:
-    return not (problem.startswith("lih") or problem.endswith("float32"))
+@contextlib.contextmanager
+def _precision(problem: str) -> Iterator[None]:
+    """A GPU's default products have 10 bits, which would limit a float32 network."""
+    single = problem.startswith("lih") or problem.endswith("float32")
+    with jax.enable_x64(not single), jax.default_matmul_precision("highest"):
+        yield
 
 
 def define_flags() -> None:
-    _cli.define_flags("optimizers", "size", "output", "budget", "seeds")
+    _cli.define_flags("optimizers", "size", "output", "budget", "lock", "seeds")
     flags.DEFINE_list("problems", list(PROBLEMS), "The problems to race on.")
     flags.DEFINE_list("schedules", "", "Steps to run with the stored rates, untuned.")
     flags.register_validator(
@@ -224,10 +228,10 @@ def define_flags() -> None:
 
 
 def main() -> None:
-    end, path, problems = time.monotonic() + FLAGS.budget, _cli.output("science"), {}
+    budget, path, problems = _cli.budget(), _cli.output("science"), {}
     for name in FLAGS.problems or [""]:
         check_choice("--problems", name, PROBLEMS)
-        with jax.enable_x64(_in_float64(name)):
+        with _precision(name):
             problems[name] = PROBLEMS[name](_cli.size())
     known = [x for problem in problems.values() for x in problem.entrants]
     for optimizer in FLAGS.optimizers:
@@ -236,9 +240,12 @@ def main() -> None:
     wanted = FLAGS.optimizers or list(filter(_optimizers.installed, known))
     pairs = [(k, x) for k, one in problems.items() for x in one.entrants if x in wanted]
     for done, (name, optimizer) in enumerate(pairs):
-        with jax.enable_x64(_in_float64(name)):
+        with _precision(name):
             runner = Runner(problems[name], optimizer)
-            measure(runner, (end - time.monotonic()) / (len(pairs) - done), path, name)
+            start = runner.start(1, 0, runner.entrant.start)
+            runner.score(runner.advance(start, 2)[0])  # This warms everything up.
+            with budget.turn():
+                measure(runner, budget.left / (len(pairs) - done), path, name)
     report.draw(path.parent)
     if problems.keys() & equations.TARGETS:
         plot(_records.read(path)["runs"], path.with_suffix(".png"))

@@ -6,29 +6,32 @@ Every run is saved as it ends, and the same command goes on where it stopped. Un
 budget, the runs that decide most go first.
 """
 
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from absl import flags
 
 from benchmarks import _cli, _leads, _records, _settings
+from benchmarks._budget import Budget
 from benchmarks._cli import FLAGS
 from benchmarks._settings import Entry
 from examples import cli
 from examples.errors import UserError
 
 SEED = 0
+# The seconds that a step is taken to need, before any has been timed.
+_LEAST_PACE = 1e-5
 
 
 def define_flags() -> None:
     threads = min(_records.cores(), 8)
-    _cli.define_flags(*_cli.JOBS, "optimizers", "settings", "budget", threads=threads)
+    _cli.define_flags(*_cli.JOBS, "optimizers", "settings", "budget", "lock")
+    _cli.define_flags(threads=threads)
     flags.DEFINE_bool("restart", False, "Forget the chosen optimizers' runs first.")
 
 
 def main() -> None:
-    end, path = time.monotonic() + FLAGS.budget, _cli.settings_path()
+    path = _cli.settings_path()
     settings = _settings.read(path) if path.exists() else {}
     entries = []
     for job in _cli.load_jobs():
@@ -48,7 +51,7 @@ def main() -> None:
 
     failed = _cli.compile_all([x.runner for x in entries if x.next_trial()])
     working = [entry for entry in entries if entry.runner not in failed]
-    search(working, end, save=lambda: _records.write(path, settings))
+    search(working, _cli.budget(), save=lambda: _records.write(path, settings))
     for entry in entries:
         state = "unfinished" if entry.next_trial() else "finished"
         best = entry.best and f"{entry.best['score']} with {entry.best['values']}"
@@ -58,16 +61,18 @@ def main() -> None:
     _cli.check_compiled(failed)
 
 
-def search(entries: list[Entry], end: float, save: Callable[[], None]) -> None:
-    """Makes tuning runs until none is wanted that would finish by the time `end`."""
+def search(entries: list[Entry], budget: Budget, save: Callable[[], None]) -> None:
+    """Makes tuning runs until none is wanted that the budget has room for."""
     while wanted := [
         ((trial.stage, seconds), entry, trial)
         for entry in entries
         if (trial := entry.next_trial())
-        and (seconds := trial.steps * _leads.pace(entry.runs)) < end - time.monotonic()
+        and (seconds := trial.steps * (_leads.pace(entry.runs) or _LEAST_PACE))
+        < budget.left
     ]:
         _, entry, trial = min(wanted, key=lambda each: each[0])
-        entry.add(run(entry.runner, trial.steps, SEED, trial.values))
+        with budget.turn():
+            entry.add(run(entry.runner, trial.steps, SEED, trial.values))
         save()
 
 

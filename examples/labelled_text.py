@@ -46,7 +46,7 @@ def from_csv(path: str) -> Labelled:
                 "delete the row, or rename the label if it is a real one"
             )
         elif "\n" in text and counts.keys() & re.split("[,;\t|\n]", text)[1:-1]:
-            fault = "a quotation mark that runs on over the next rows. Double or delete it"
+            fault = "a quotation mark that runs on over the next rows. Delete it"
         elif (other := usual[_meaning(label)]) != label:
             fault = (
                 f"the label {label!r}, and others have {other!r}. Spell them "

@@ -106,7 +106,7 @@ def reshard_like(x: Any, like: Any) -> Any:
 
 
 def cast_like(tree: Any, like: Any) -> Any:
-    """Gives each array the type of its partner, and on an explicit mesh its sharding."""
+    """Gives each array its partner's type, and on an explicit mesh its sharding."""
     return jax.tree.map(lambda x, y: reshard_like(x.astype(y.dtype), y), tree, like)
 
 

@@ -14,7 +14,7 @@ from kfac_lite._kfac import stacks
 
 
 @pytest.mark.parametrize("accelerator", [False, True])
-def test_the_default_step_in_half_precision_follows_its_formula(monkeypatch, accelerator):
+def test_the_default_in_half_precision_follows_its_formula(monkeypatch, accelerator):
     monkeypatch.setattr(
         jax.lax, "platform_dependent", lambda *args, default, **_: default(*args)
     )

@@ -63,6 +63,9 @@ def load(size, paths):
 """
 
 
+OWN_DATA = ("forces", "translation", "speech", *jobs.QUIET_CHECK)
+
+
 def count(shapes):
     return sum(x.size for x in jax.tree.leaves(shapes))
 
@@ -335,9 +338,9 @@ def test_report_names_a_file_that_it_cannot_use(folder):
 def test_the_ablation_runs_only_the_variants_that_change_the_program(
     folder, monkeypatch
 ):
-    for namespace, replaced in ablation.VARIANTS.values():
-        assert replaced.keys() <= namespace.keys()
-    kept = [ablation.DEFAULT, "No projection", "Five iterations"]
+    for replaced in ablation.VARIANTS.values():
+        assert replaced.keys() <= vars(ablation.default).keys()
+    kept = [ablation.DEFAULT, "No curvature", "Five iterations"]
     monkeypatch.setattr(ablation, "VARIANTS", {x: ablation.VARIANTS[x] for x in kept})
     with pytest.raises(UserError, match="no runs of NorMuon"):
         command(ablation, folder)
@@ -346,7 +349,7 @@ def test_the_ablation_runs_only_the_variants_that_change_the_program(
     rows = _records.read(folder / "ablation.json")["jobs"]["toy"]
     assert list(rows) == kept[:2]  # The toy has no hidden layer.
     assert len({row["runs"][0]["score"] for row in rows.values()}) == 2
-    assert "| No projection |" in (folder / "results.md").read_text(encoding="utf-8")
+    assert "| No curvature |" in (folder / "results.md").read_text(encoding="utf-8")
 
 
 def test_breakdown_recovers_the_parts_from_differences(folder, monkeypatch):
@@ -423,7 +426,7 @@ def test_a_small_job_has_bundled_data_and_a_full_one_asks_for_more(name):
         found(path) for path, _ in jax.tree.leaves_with_path(job.param_shapes)
     )
     assert not job.edges or any(f"'{edge}'" in paths for edge in job.edges)
-    if name in ("field", "operator", *jobs.CHECK):
+    if name in ("field", "operator", "surrogate", "pinn", *OWN_DATA):
         return  # These make their own data, which takes long at the full size.
     if name in ("gru", "ngram", "regression"):
         assert jobs.load(name, "full", Paths()).source == job.source
@@ -505,7 +508,7 @@ def test_prepare_pads_molecules_and_names_a_bad_line(tmp_path):
 @pytest.mark.parametrize(
     "module, flag, message",
     [
-        (tune, "--races=mnist", "--races cannot be 'mnist'. Use lm"),
+        (tune, "--races=mnist", "--races cannot be 'mnist'. Use autoencoder"),
         (tune, "--size=huge", "--size cannot be 'huge'"),
         (tune, "--optimizers=lion", "--optimizers cannot be 'lion'. Use kfac"),
         (tune, "--budget=0", "--budget=0.0: It must be positive"),

@@ -104,7 +104,9 @@ def test_a_model_trains_as_it_would_alone_beside_one_that_shares_nothing(weight)
 
     # Rounding would part two long runs, so the weights are compared after a short one.
     together = train("kfac", loss_fn, (actor, critic), draw, 30, 3e-3)
-    toys.assert_close(together[1], train("kfac", critic_loss, critic, draw, 30, 3e-3), 0.01)
+    toys.assert_close(
+        together[1], train("kfac", critic_loss, critic, draw, 30, 3e-3), 0.01
+    )
     ours, adam = both(lambda p: score(p[1]), loss_fn, (actor, critic), draw, 1000, 3e-3)
     assert ours < adam
 
@@ -124,7 +126,12 @@ def test_rare_events_count_in_full():
     x, _ = draw(jax.random.key(0), 0, 20_000)
     start = model.init(jax.random.key(0), x)
     ours, adam = both(
-        lambda p: nn.sigmoid(model.apply(p, x)).mean(), loss_fn, start, draw, 10_000, 1e-2
+        lambda p: nn.sigmoid(model.apply(p, x)).mean(),
+        loss_fn,
+        start,
+        draw,
+        10_000,
+        1e-2,
     )
     assert ours == pytest.approx(adam, rel=0.05) and adam < 0.02
 

@@ -162,7 +162,10 @@ def test_inject_hyperparams_with_complex_weights():
     arguments = 3e-2, lambda w, x: jnp.mean(jnp.abs(x @ w) ** 2), x
     found, want = (
         toys.train(factory(*arguments), 3, w, x, arguments[1])[0]
-        for factory in (optax.inject_hyperparams(kfac_lite.kfac, "loss_fn"), kfac_lite.kfac)
+        for factory in (
+            optax.inject_hyperparams(kfac_lite.kfac, "loss_fn"),
+            kfac_lite.kfac,
+        )
     )
     toys.assert_close(found, want)
 

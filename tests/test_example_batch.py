@@ -82,7 +82,9 @@ def test_the_example_is_no_part_of_a_program_once_jax_hoists_its_constants():
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (here, here.parent)))}
     if jax.__version_info__ < (0, 12):
         env["JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS"] = "1"
-    assert subprocess.check_output([sys.executable, "-c", HOISTED], env=env) == b"False\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", HOISTED], env=env) == b"False\n"
+    )
 
 
 def test_under_pmap_the_example_counts_as_it_does_on_one_device():

@@ -63,7 +63,9 @@ def test_fp8_layers_train_and_keep_their_scales(way):
     tx = kfac_lite.kfac(3e-2, loss_fn, BATCH, example_params=whole)
     if way == "masked":
         tx = optax.masked(tx, lambda p: jax.tree.map(lambda x: x.ndim > 1, p))
-        tx = optax.chain(tx, optax.freeze(jax.tree.map(lambda x: x.ndim == 1, start["params"])))
+        tx = optax.chain(
+            tx, optax.freeze(jax.tree.map(lambda x: x.ndim == 1, start["params"]))
+        )
     kind = train_state.TrainState if way == "flax" else kfac_lite.TrainState
     state = kind.create(apply_fn=None, params=start, tx=tx)
     extra = {} if way in ("plain", "flax") else {"batch": BATCH}

@@ -143,7 +143,9 @@ def test_the_update_lowers_to_a_few_times_the_operations_of_muon(monkeypatch):
         return jnp.mean(x**2)
 
     def count(tx):
-        traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params), params)
+        traced = jax.jit(tx.update).trace(
+            params, jax.eval_shape(tx.init, params), params
+        )
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
         return len(re.findall(r'= "?(stablehlo|chlo|func)\.|= call ', text))
 

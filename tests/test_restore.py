@@ -58,7 +58,10 @@ def as_format_4(tree):
     if not isinstance(tree, dict):
         return tree
     if "weight" in (old := tree.get("first_moment", {})):
-        tree = tree | {"first_moment": old["value"], "first_moment_weight": old["weight"]}
+        tree = tree | {
+            "first_moment": old["value"],
+            "first_moment_weight": old["weight"],
+        }
     return {name: as_format_4(x) for name, x in tree.items()}
 
 

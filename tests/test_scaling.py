@@ -135,7 +135,7 @@ def test_a_split_factor_is_the_block_diagonal_of_the_whole(monkeypatch):
         return losses.l2_loss(jnp.tanh(x @ p["w"] + p["b"]) @ p["v"]).mean()
 
     def step(state=None, whole=False, **options):
-        monkeypatch.setattr(budget, "_LEAST_BYTES", 2**30 * whole)
+        monkeypatch.setattr(budget, "_LEAST_BYTES", 2**30 if whole else 40_000)
         tx = kfac_lite.scale_by_kfac(loss_fn, x, estimator="per_class", **options)
         state = (
             tx.init(own) if state is None else kfac_lite.restore(tx.init(own), state)
@@ -321,7 +321,9 @@ def test_init_takes_a_sharding_that_the_loss_cannot(name):
     want, _ = step(own, tx.init(own), x)
     with jax.set_mesh(arrangements.make_mesh(AxisType.Explicit)):
         start = tx.init(jax.device_put(own, P("data")))
-        found, state = step(jax.device_put(own, P()), start, jax.device_put(x, P("data")))
+        found, state = step(
+            jax.device_put(own, P()), start, jax.device_put(x, P("data"))
+        )
     toys.assert_close(found, want, 2e-2)
     assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, start)
 

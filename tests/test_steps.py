@@ -115,7 +115,9 @@ class DefaultRule:
         self.gradients.append(gradient)
         count, w = len(self.gradients), 0.15 / 1.85
         mean = np.average(self.gradients, 0, 0.85 ** np.arange(count)[::-1])
-        m = np.average([*self.gradients, gradient], 0, 0.85 ** np.arange(count + 1)[::-1])
+        m = np.average(
+            [*self.gradients, gradient], 0, 0.85 ** np.arange(count + 1)[::-1]
+        )
         kept = (np.abs(mean).mean() / np.abs(gradient).mean()) ** 2
         now = min((kept - w**2) / (w - w**2), 1)
         s = self.noise = max(self.noise + (now - self.noise) / 20, 0.03)
@@ -173,7 +175,9 @@ def test_the_default_step_is_one_formula_whatever_the_model(quiet, normalise):
     for i in range(100):
         # A gradient that only bounces across a valley has no noise.
         grads = {
-            k: (-1) ** i * normal(*w.shape, seed=1 if quiet else i) * (1 + 9 * (k == "head"))
+            k: (-1) ** i
+            * normal(*w.shape, seed=1 if quiet else i)
+            * (1 + 9 * (k == "head"))
             for k, w in params.items()
         }
         got, state = update(grads, state, params, batch=x)

@@ -20,10 +20,12 @@ class SetTransformer(nn.Module):
         x = nn.Dense(self.width, name="stem")(x)
         for _ in range(self.layers):
             y = nn.LayerNorm()(x)
-            heads = (
+            q, k, v = (
                 nn.Dense(self.width)(y).reshape(len(x), BODIES, 4, -1) for _ in "qkv"
             )
-            x += nn.Dense(self.width)(nn.dot_product_attention(*heads).reshape(x.shape))
+            x += nn.Dense(self.width)(
+                nn.dot_product_attention(q, k, v).reshape(x.shape)
+            )
             y = nn.gelu(nn.Dense(2 * self.width)(nn.LayerNorm()(x)))
             x += nn.Dense(self.width)(y)
         return nn.Dense(3, name="head")(nn.LayerNorm()(x))

@@ -30,6 +30,8 @@ TARGETS = {
 }
 # The network's widths and the number of points: on the unit square, and for the waves.
 _SQUARE, _PERIODIC = ((40,) * 5, 3072), ((64,) * 4, 4096)
+# Many digits of a steep front take more points than parameters.
+_FRONT = (32,) * 4, 16_384
 
 
 class _WaveProblem(pinn.Problem):
@@ -55,9 +57,8 @@ def load(name: str, size: str, widths: tuple[int, ...] = ()) -> Problem:
     """With `widths`, the exact steps are only timed. "regression" fits Poisson's u."""
     config, wave = pinn.get_config(), _waves.WAVES.get(name.removesuffix("-float32"))
     if size == "full":
-        config.widths, points = (
-            (widths, 4096) if widths else _PERIODIC if wave else _SQUARE
-        )
+        usual = _FRONT if "0.01" in name else _PERIODIC if wave else _SQUARE
+        config.widths, points = (widths, 4096) if widths else usual
         config.interior_points, config.boundary_points = 7 * points // 8, points // 8
     config.equation = name if name in pinn.EQUATIONS else "poisson"
     problem = _WaveProblem(config, wave) if wave else pinn.Problem(config)

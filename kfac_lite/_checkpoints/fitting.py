@@ -138,7 +138,8 @@ def _fit_by_matrix(target: Nested, state: Nested) -> Nested:
         return values
 
     # The default rule's own vectors end where Adam's leaves begin.
-    own = {x: state[x] for x in ("quietness", "gradient_size") if x in target}
+    names: list[str] = ["quietness", "gradient_size"]
+    own = {x: state[x] for x in names if x in target}
     check_lengths(own, sum(member >= 0 for _, member in old))
     check_lengths(state["usual_activity"], len(old))
     own["usual_activity"] = state["usual_activity"]

@@ -186,9 +186,8 @@ def _transposed(backward: Any, zeros: Any) -> Callable[[Leaves], list[Array]]:
         def one(i: Array) -> Array:
             chosen = unravel(jax.nn.one_hot(i, flat.size, dtype=flat.dtype))
             (row,) = backward((zeros[0], chosen))
-            return sum(jnp.sum(row[k] * x).real for k, x in v.items()).astype(
-                flat.dtype
-            )  # type: ignore[union-attr]
+            total = sum(jnp.sum(row[k] * x).real for k, x in v.items())
+            return jnp.asarray(total, flat.dtype)
 
         return unravel(
             jax.lax.map(one, jnp.arange(flat.size), batch_size=_ROWS_AT_ONCE)

@@ -218,7 +218,7 @@ def of_residuals(
 def of_parameters(
     parts: Sequence[Part], shapes: Mapping[int, Any], axes: Any, beside: Array | None
 ) -> tuple[Array, Any]:
-    """Returns ``JᵀJ`` and ``Jᵀ beside``, with the parameters in the order of `shapes`."""
+    """Returns ``JᵀJ`` and ``Jᵀ beside``, with parameters in the order of `shapes`."""
     count = _count(parts)
     size = _tile_size(count, _devices(parts, axes), 4 * _TILE_ROWS, parts)
     like = jax.eval_shape(lambda x: _gradients(x, shapes), parts)

@@ -37,7 +37,7 @@ def check_size(trained: Trained, model: Model, call: Call, devices: int) -> None
 
 
 def _available() -> int:
-    """Returns the device's bytes or, on a CPU, the least of the limits on this process."""
+    """Returns the device's bytes or, on a CPU, the least limit on this process."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
     if os.name != "posix":

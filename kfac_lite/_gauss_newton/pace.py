@@ -38,9 +38,9 @@ class Pace(NamedTuple):
     Attributes:
         checksum: The last batch's, or 0 before the first.
         shortening: One less the longest length that a step on a new batch may have.
-        momentum: What the last update is multiplied by, to give the next one's momentum.
+        momentum: What the last update is multiplied by, to give the next momentum.
         gain: The recent steps' mean relative gain, each on the batch after its own.
-        level, count: The sum of the losses' logarithms in this window, and their number.
+        level, seen: The sum and the number of the losses' logarithms in this window.
         last_level: Their mean in the last window, or 0 before the first has ended.
     """
 
@@ -49,7 +49,7 @@ class Pace(NamedTuple):
     momentum: Array
     gain: Array
     level: Array
-    count: Array
+    seen: Array
     last_level: Array
 
     def observe(self, step: Array, loss: Array, loss_before: Array) -> "Pace":
@@ -57,9 +57,9 @@ class Pace(NamedTuple):
         gain = 2 * (loss_before - loss) / nonzero(jnp.abs(loss_before) + jnp.abs(loss))
         gain = jnp.where(jnp.isfinite(gain), gain.clip(-1, 1), 0)
         level = self.level + jnp.sign(loss) * jnp.log(nonzero(jnp.abs(loss)))
-        count = self.count + 1
-        ends = count >= jnp.maximum(WINDOW_SHARE * step, SHORTEST_WINDOW)
-        fall = jnp.where(self.last_level == 0, QUICK, self.last_level - level / count)
+        seen = self.seen + 1
+        ends = seen >= jnp.maximum(WINDOW_SHARE * step, SHORTEST_WINDOW)
+        fall = jnp.where(self.last_level == 0, QUICK, self.last_level - level / seen)
         old = 1 - self.shortening
         new = jnp.where(fall < STALLED, old * SHORTER, old / SHORTER)
         new = new.clip(
@@ -69,8 +69,8 @@ class Pace(NamedTuple):
             shortening=jnp.where(ends, 1 - new, self.shortening),
             gain=self.gain + (gain - self.gain) / RECENT_STEPS,
             level=jnp.where(ends, 0, level),
-            count=jnp.where(ends, 0, count),
-            last_level=jnp.where(ends, level / count, self.last_level),
+            seen=jnp.where(ends, 0, seen),
+            last_level=jnp.where(ends, level / seen, self.last_level),
         )
         return _sharding.cast_like(found, self)
 

@@ -1,4 +1,4 @@
-"""A batch's Jacobian in the model's own precision, before it is scaled or multiplied."""
+"""A batch's Jacobian in the model's own precision, before it is scaled."""
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -89,7 +89,7 @@ class Rows:
         return loss, self._joined(moved)
 
     def column_squares(self) -> Leaves:
-        """Returns about the diagonal of ``JᵀJ``, and zeros where that is not at hand."""
+        """Returns about the diagonal of ``JᵀJ``, or zeros where it is not at hand."""
         found = {i: jnp.zeros(x.shape, self.dtype) for i, x in self.like.items()}
         shapes = {i: x.shape for i, x in self.like.items()}
         for part in self.parts:

@@ -62,11 +62,11 @@ def search(
     longest: Array,
     skipped: Array,
 ) -> Found:
-    """Searches along ``-t v - t² a / 2``, from this `damping` and for t up to `longest`.
+    """Searches along ``-t v - t² a / 2``, for t up to `longest`.
 
     v is the damped Gauss-Newton direction nearest to `momentum`. The geodesic
-    acceleration a (Transtrum and Sethna, 2012) bends it, to cancel the residuals' second
-    derivative along v.
+    acceleration a (Transtrum and Sethna, 2012) bends it, to cancel the residuals'
+    second derivative along v.
     """
     gradient, dtype = objective.gradient, damping.dtype
     lengths, factors = jnp.array([*_FACTORS.items()], dtype).T

@@ -198,7 +198,7 @@ def levenberg_marquardt(
 
 
 def _status(found: Found, loss: Array) -> Array:
-    """A search that fails has converged if no try promised more than rounding explains."""
+    """A search that fails has converged if no try promised more than rounding."""
     tolerance = jnp.finfo(loss.dtype).eps ** 0.5
     converged = (found.promise <= tolerance * jnp.abs(loss)) | (
         found.reach <= tolerance

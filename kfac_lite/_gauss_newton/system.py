@@ -141,7 +141,7 @@ class System:
         return jacobian.flatten([*map(one, like or self._like)])
 
     def _step(self, x: Array, like: Any = None) -> Leaves:
-        """Returns ``W x`` in the model's types, for a vector over these leaves or all."""
+        """Returns ``W x`` in the model's types, over these leaves or over all."""
         found = rows.leaves(x, {i: self._like[i] for i in like or self._like}).items()
         return {
             i: (y * self._scales[i]).astype(self._rows.like[i].dtype) for i, y in found

@@ -3,6 +3,7 @@
 docs/mathematics.md states it, and docs/benchmarks.md says what each part is worth.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -40,8 +41,8 @@ MOST_EFFECT = 2
 # Under noise, this much of the identity is added to each inverse. A wide layer's top
 # directions would otherwise be shrunk too far for the iterations to bring them back.
 FLOOR = 0.2
-# The floor and the projection begin at the first of these shares of noise, and are whole
-# at the second.
+# The floor and the projection begin at the first of these shares of noise, and are
+# whole at the second.
 QUIET, NOISY = 0.5, 0.7
 
 
@@ -93,7 +94,7 @@ def step(
     state = refresh(state, m.gradient, damping, ok)
 
     # 3. Direction: A⁻¹ M G⁻¹, which in a hidden layer is then made orthogonal.
-    per_m = 1 / jnp.maximum(m_size, jnp.finfo(plan.dtype).tiny)
+    per_m = _reciprocal(m_size)
     X, _ = precondition.directions(
         matrices, state, damping, matrices.scale(M, per_m), _polar
     )
@@ -106,7 +107,7 @@ def step(
     before = matrices.by_stack(state.gradient_size)
     newest = jnp.where(before == 0, 1, adam.newest_weight(state))
     running = adam.root_mean_square(before, gain * g_size, newest)
-    per_g = 1 / jnp.maximum(running, jnp.finfo(plan.dtype).tiny)
+    per_g = _reciprocal(running)
     of_x = jnp.where(hidden, STEP_RMS / nonzero(x_size), m_size * per_g)
     slope = (gw * per_m / w_size).clip(-1, 1)
     of_w = hidden * noisy * (STEP_RMS * slope - of_x * xw / w_size) / w_size
@@ -117,14 +118,12 @@ def step(
     fractions, usual = fading.fade(state.usual_activity, activity)
     length = matrices.by_stack(fractions[: len(hidden)]) * _limits(matrices, m_size)
     length *= jax.lax.rsqrt(1 + of_drift)
-    newest = jnp.full_like(noise, 1 / (1 + DRIFT_SPAN * state.step.astype(plan.dtype)))
-    numbers = jnp.stack(
-        [of_x, of_w, of_drift, length, newest, gain * per_g / w**0.5], 1
-    )
+    newest = 1 / (1 + DRIFT_SPAN * state.step.astype(plan.dtype))
+    numbers = jnp.stack([of_x, of_w, of_drift, length, gain * per_g / w**0.5], 1)
     drift = {i: state.drift[name] for i, name in plan.preconditioned.items()}
-    steps, drift = matrices.map_leaves(
-        _combine, X, numbers, weights, drift, m.gradient, m.nesterov
-    )
+    trees = weights, drift, m.gradient, m.nesterov
+    combine = functools.partial(_combine, newest)
+    steps, drift = matrices.map_leaves(combine, X, numbers, *trees)
 
     others, roots = adam.steps(plan, state, m, fractions[len(hidden) :])
     return state.stepped(
@@ -141,15 +140,22 @@ def step(
 
 
 @jax.jit  # So it is traced and lowered once for each shape.
-def _combine(x: Array, numbers: Any, w: Array, drift: Array, g: Array, m: Array) -> Any:
+def _combine(
+    newest: Array, x: Array, numbers: Any, w: Array, drift: Array, g: Array, m: Array
+) -> tuple[Array, Array]:
     numbers = jnp.expand_dims(numbers.astype(x.real.dtype), range(2, x.ndim))
-    of_x, of_w, of_drift, length, newest, per_typical = jnp.split(numbers, 6, 1)
+    of_x, of_w, of_drift, length, per_typical = jnp.split(numbers, 5, 1)
     x = of_x * x + of_w * w
-    drift = (1 - newest) * drift + newest * x
+    drift += newest.astype(numbers.dtype) * (x - drift)
     # A preconditioner mixes entries. One that is frozen, pruned or masked has no
     # gradient, and comes to rest with its momentum as it would under Adam.
-    moving = jnp.where(g == 0, jnp.minimum(jnp.abs(m) * per_typical, 1), 1)
+    moving = jnp.minimum(jnp.abs(m) * per_typical + (g != 0), 1)
     return moving * length * (x + of_drift * drift), drift
+
+
+@jax.jit
+def _reciprocal(size: Array) -> Array:
+    return 1 / jnp.maximum(size, jnp.finfo(size.dtype).tiny)
 
 
 def _polar(stack: Stack, x: Array) -> Array:

@@ -51,7 +51,7 @@ class Refresh:
         varying = _sharding.varying_in((allowed, state))
 
         def when(due: Array, work: Callable[..., _Tree], old: _Tree) -> _Tree:
-            """Under `vmap`, `work` runs if any copy is due, and must itself heed `due`."""
+            """Under `vmap`, `work` runs if any copy is due, and must heed `due`."""
             due &= allowed
             return jax.lax.cond(
                 schedule.for_any_copy(due),

@@ -53,7 +53,7 @@ Damping = Callable[[Estimates, Array], Damped]
 
 
 class _Side(NamedTuple):
-    """One factor of each matrix in a stack. Each piece of a split one is solved alone."""
+    """One factor of each matrix in a stack. A split one is solved piece by piece."""
 
     stack: Stack
     axis: int
@@ -200,7 +200,7 @@ def _joined(
 def _solve(
     method: str, inverts: bool, symmetric: bool, x: Array, sizes: Array, numbers: Array
 ) -> tuple[Array, Array]:
-    """Returns the inverse or the inverse root of each damped piece, and that root's trace."""
+    """Returns each damped piece's inverse or inverse root, and that root's trace."""
     scale, damping, floor = numbers.astype(x.real.dtype).T
     padding = jnp.arange(x.shape[1])[None] >= sizes[:, None]
     x = kronecker.with_ones(x * kronecker.each(scale, x), padding)

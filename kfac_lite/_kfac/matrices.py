@@ -108,12 +108,11 @@ class Matrices:
     def table(self, value: Callable[[Block, int], Any]) -> np.ndarray:
         """Returns such a vector for each axis, with 0 for a block that lacks it."""
         rank = max(len(x.sides) for x in self.plan.stacks)
-        return np.stack(
-            [
-                self.each(lambda x, i=i: value(x, i) if i < len(x.dims) else 0)
-                for i in range(rank)
-            ]  # type: ignore[misc]
-        )
+
+        def row(axis: int) -> np.ndarray:
+            return self.each(lambda x: value(x, axis) if axis < len(x.dims) else 0)
+
+        return np.stack([*map(row, range(rank))])
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:

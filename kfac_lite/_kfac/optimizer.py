@@ -193,7 +193,7 @@ def scale_by_kfac(
 
 
 def configure(**given: Any) -> tuple["Kfac", Hyperparameters, Arguments]:
-    """Checks the arguments of `scale_by_kfac`, and sorts them. It ignores any others."""
+    """Checks and sorts the arguments of `scale_by_kfac`. It ignores any others."""
     name, damping, inverse = given["step_rule"], given["damping"], given["inverse"]
     choose("step_rule", name, tuple(_RULES))
     rule = _RULES[name]
@@ -231,7 +231,10 @@ def configure(**given: Any) -> tuple["Kfac", Hyperparameters, Arguments]:
             'steps. Use "sampled" with a marked loss, or `step_rule="rms"`.'
         )
     arguments = Arguments(
-        *(given[x] for x in ("loss_fn", "example_batch", "has_aux", "example_params")),
+        given["loss_fn"],
+        given["example_batch"],
+        given["has_aux"],
+        given["example_params"],
         needs_batch=spell(name) if rule.natural else None,
     )
     arguments.require_loss(
@@ -286,14 +289,12 @@ class Kfac:
         statistics = (
             None if source == "empty" else Statistics(plan, call, source == "example")
         )
-        rule: Any
+        rule: Any = default.step if self.name == "auto" else named.step
+        more: Any
         if self.name == "auto":
-            rule, more = (
-                default.step,
-                plan.leaves(weights or optax.tree.zeros_like(grads)),
-            )
+            more = plan.leaves(weights or optax.tree.zeros_like(grads))
         else:
-            rule, more = named.step, effective.slopes(plan, call)
+            more = effective.slopes(plan, call)
 
         def step(hyper: Any, state: Any, gradient: Any, more: Any, call: Any) -> Any:
             if not plan.stacks:

@@ -34,7 +34,7 @@ def directions(
     momenta: Sequence[Array],
     polar: Callable[[Stack, Array], Array] | None = None,
 ) -> tuple[list[Array], Array]:
-    """Returns each stack's directions, and the mean eigenvalue of each matrix's block."""
+    """Returns each stack's directions, and the mean curvature of each matrix."""
     natural = matrices.plan.options.rule.natural
 
     def apply(stack: Stack, x: Array, p: _Preconditioner) -> Array:

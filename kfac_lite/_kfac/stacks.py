@@ -50,7 +50,7 @@ class Direction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stack:
-    """Layers with one direction, whose matrices make up one array ``(count, *dims)``."""
+    """Layers with one direction, whose matrices make one array ``(count, *dims)``."""
 
     blocks: tuple[Block, ...]
     direction: Direction

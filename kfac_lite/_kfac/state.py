@@ -199,13 +199,16 @@ class KfacState(FactorState):
         }
 
     def stepped(self, ok: Array, steps: Leaves, **new: Any) -> tuple[Leaves, Self]:
-        """Returns the steps and the state with its `new` fields, unless it is skipped."""
+        """Returns the steps, and the state with its `new` fields, if they are `ok`."""
         # XLA merges GPU kernels that read the same array, unless it is a scalar. With
-        # the flag in a pair, the kernel that moves a parameter also stores its momentum.
+        # the flag in a pair, one kernel moves a parameter and stores its momentum.
         ok = jax.lax.optimization_barrier(jnp.stack([ok, ok]))[0]
         kept = optax.tree.where(ok, new, {name: getattr(self, name) for name in new})
         steps = {i: jnp.where(ok, x, 0) for i, x in steps.items()}
-        steps = _sharding.shard_like(steps, kept["first_moment"])
+        old = self.first_moment
+        steps, kept["first_moment"] = _sharding.shard_like(
+            (steps, kept["first_moment"]), (old, old)
+        )
         return steps, self._replace(**kept).counted(ok)
 
     def report(self, spectra: bool) -> dict[str, Any]:

@@ -90,9 +90,9 @@ class Arguments:
             return _call(loss, whole, Packed.of(batch))
         if self._needs_batch and self.example.shapes.arrays:
             raise ValueError(
-                f"`batch` is missing. Under {self._needs_batch} the step's length rests "
-                "on the curvature of the gradient's own batch. Use `kfac` with its "
-                f"default step rule, or {_GIVE_BATCH}"
+                f"`batch` is missing. Under {self._needs_batch} the step's length "
+                "rests on the curvature of the gradient's own batch. Use `kfac` with "
+                f"its default step rule, or {_GIVE_BATCH}"
             )
         if self.example.flaw:
             raise ValueError(

@@ -128,8 +128,8 @@ def _check_axes(axis_name: Any, call: Call | None, traced_batch: bool) -> None:
     if unnamed:
         raise ValueError(
             f"The batch or the parameters may differ along the mapped axis "
-            f"{next(iter(unnamed))!r}, so the devices' steps would drift apart. Name it "
-            "in `axis_name`. If each device trains a separate model, pass "
+            f"{next(iter(unnamed))!r}, so the devices' steps would drift apart. Name "
+            "it in `axis_name`. If each device trains a separate model, pass "
             "`axis_name=()`."
         )
 
