@@ -1,5 +1,7 @@
 """Jobs that trip up a step of fixed size. The one line must do them as well as Adam."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -113,25 +115,26 @@ def test_a_model_trains_as_it_would_alone_beside_one_that_shares_nothing(weight)
 
 def test_rare_events_count_in_full():
     model, truth = nn.Dense(1), 0.3 * normal(10)
+    x = normal(20_000, 10)
 
-    def draw(key, _, rows=32):
-        inputs, coins = jax.random.split(key)
-        x = jax.random.normal(inputs, (rows, 10))
+    def draw(stream, key, _):
+        inputs, coins = jax.random.split(jax.random.fold_in(key, stream))
+        x = jax.random.normal(inputs, (32, 10))
         return x, jax.random.bernoulli(coins, nn.sigmoid(x @ truth - 5))
 
     def loss_fn(params, batch):
         logits = model.apply(params, batch[0])[:, 0]
         return optax.sigmoid_binary_cross_entropy(logits, batch[1]).mean()
 
-    x, _ = draw(jax.random.key(0), 0, 20_000)
-    start = model.init(jax.random.key(0), x)
-    ours, adam = both(
-        lambda p: nn.sigmoid(model.apply(p, x)).mean(),
-        loss_fn,
-        start,
-        draw,
-        10_000,
-        1e-2,
+    def predicted(name, stream):
+        start, own = model.init(jax.random.key(0), x), functools.partial(draw, stream)
+        params = train(name, loss_fn, start, own, 10_000, 1e-2)
+        return nn.sigmoid(model.apply(params, x)).mean()
+
+    # One stream of data has so few events that chance moves its rate by 3%.
+    ours, adam = (
+        float(jax.vmap(functools.partial(predicted, name))(jnp.arange(8)).mean())
+        for name in ("kfac", "adam")
     )
     assert ours == pytest.approx(adam, rel=0.05) and adam < 0.02
 
@@ -181,7 +184,7 @@ def test_gymnax_acrobot_is_learned_by_ppo():
     pytest.importorskip("gymnax")
     train = jax.jit(ppo.Agent("Acrobot-v1").train, static_argnums=(0, 1))
     ours, adam = (
-        np.mean([train(ppo.OPTIMIZERS[name], 80, 1e-3, seed) for seed in range(2)])
+        np.mean([train(ppo.OPTIMIZERS[name], 150, 1e-3, seed) for seed in range(2)])
         for name in ("kfac", "adam")
     )
     assert ours > adam - 15 > -150

@@ -76,6 +76,37 @@ def test_optimistix_minimises_with_arrays_in_the_example_batch(capsys):
     assert_true_blocks(found, 3)
 
 
+def test_optimistix_drives_gauss_newton_to_the_answer_and_stops(float64):
+    optx = pytest.importorskip("optimistix")
+    t = np.linspace(0, 1e-8, 40)
+
+    def loss_fn(p, _):
+        decay = p[0] * jnp.exp(-t / p[1])
+        return kfac_lite.losses.l2_loss(decay, 5 * np.exp(-t / 2e-9)).sum() + 1
+
+    solver = optx.OptaxMinimiser(kfac_lite.gauss_newton(loss_fn, ()), 1e-10, 0.0)
+    solution = optx.minimise(loss_fn, solver, jnp.array([1.0, 1e-8]))
+    np.testing.assert_allclose(solution.value, [5, 2e-9], rtol=1e-7)
+    assert solution.stats["num_steps"] < 30
+
+
+def test_diffrax_is_fitted_by_gauss_newton_under_its_default_adjoint(float64):
+    diffrax = pytest.importorskip("diffrax")
+
+    def loss_fn(rate, _):
+        term = diffrax.ODETerm(lambda t, y, _: -rate * y)
+        end = diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 1, 0.05, 1.0).ys[0]
+        return kfac_lite.losses.l2_loss(end, np.exp(-2.0))
+
+    tx, rate = kfac_lite.gauss_newton(loss_fn, ()), jnp.array(1.0, float)
+    step = jax.jit(lambda x, state: tx.update(jax.grad(loss_fn)(x, ()), state, x))
+    state = tx.init(rate)
+    for _ in range(10):
+        update, state = step(rate, state)
+        rate += update
+    assert rate == pytest.approx(2, rel=1e-6)
+
+
 def test_diffrax_learns_the_pendulum_with_true_blocks_under_the_direct_adjoint(capsys):
     names = recipe("diffrax")
     assert printed(capsys) < 0.005 * names["data"][1].var()
