@@ -45,7 +45,9 @@ nav:
       - frameworks.md
       - fine-tuning.md
       - distributed.md
+      - surrogates.md
       - science.md
+      - agents.md
       - libraries.md
       - tuning.md
       - examples.md
@@ -56,7 +58,7 @@ nav:
       - mathematics.md
       - benchmarks.md
       - Results on a GPU: results/full/results.md
-      - Results in science: results/science/results.md
+      - Results on a CPU: results/cpu/results.md
   - Reference:
       - api.md
       - api-utilities.md

@@ -270,6 +270,19 @@ def test_report_gives_leads_from_the_tuning_runs_and_marks_them(tmp_path):
     assert "| toy (tuning seed) | 1.50 |" in text and "2.00 in steps" in text
 
 
+def test_a_race_can_tune_first_and_keep_to_the_tuning_seed(finished, folder):
+    settings = _records.read(folder / "settings.json")
+    del settings["toy"]["optimizers"]["kfac"]["runs"][1:]
+    _records.write(folder / "settings.json", settings)
+    flags = "--tune=kfac", "--nofresh", f"--lock={folder / 'lock'}"
+    command(race, folder, "--optimizers=kfac,adam", *flags)
+    assert runs_of(folder, "kfac")[:3] == runs_of(finished, "kfac")[:3]
+    rows = _records.read(folder / "toy.json")["optimizers"]
+    assert [run["seed"] for run in rows["kfac"]["runs"]] == [0]
+    assert not rows["adam"]["runs"] and rows["adam"]["step_seconds"] > 0
+    assert "| toy (tuning seed) |" in (folder / "results.md").read_text("utf-8")
+
+
 def test_tuning_goes_on_where_it_stopped(finished, folder):
     settings = _records.read(folder / "settings.json")
     del settings["toy"]["optimizers"]["adam"]["runs"][2:]
