@@ -203,6 +203,25 @@ def test_noisy_minibatches_end_near_adam():
     assert ours.max() < 2 * adam[0] and ours[-1] < 1.1 * adam[-1]
 
 
+@pytest.mark.parametrize("noise", [0.0, 0.3])
+def test_a_plateau_is_left_and_noise_is_not_fitted(noise):
+    """At first a wave looks like noise. Rows that are drawn twice look like none."""
+    x = np.random.default_rng(0).uniform(-1, 1, (1200, 1))
+    truth = np.sin(2 * x) if noise else np.sin(20 * x)
+    x, y = jnp.array(x), jnp.array(truth + noise * normal(1200, 1))
+
+    def loss_fn(p, rows):
+        return losses.squared_error(network(p, x[rows]), y[rows]).mean()
+
+    def step(carry, rows):
+        return toys.make_step(tx, loss_fn)(*carry, rows), None
+
+    batches = np.random.default_rng(0).integers(1200, size=(150, 128))
+    tx, start = kfac_lite.gauss_newton(loss_fn, batches[0]), weights(1, 16, 16, 1)
+    (params, _), _ = jax.lax.scan(step, (start, tx.init(start)), batches)
+    assert np.mean((network(params, x) - truth) ** 2) < 0.01
+
+
 CENTRE = np.array([1.0, -2.0, 0.5])
 PRIORS = {
     "a power": lambda d: 1e4 * jnp.sum(d[:2] ** 2),

@@ -37,7 +37,8 @@ _FRONT = (32,) * 4, 16_384
 class _WaveProblem(pinn.Problem):
     def __init__(self, config: Any, wave: _waves.Wave) -> None:
         super().__init__(config)
-        self._wave, self._reference = wave, _waves.reference(wave)
+        self._wave = wave
+        self._reference = [*map(jnp.array, _waves.reference(wave))]
 
     def batch(self, number: Any) -> Any:
         key = jax.random.fold_in(self._key, number)

@@ -30,6 +30,9 @@ STALLED, SHORTER, SHORTEST = 0.1, 0.7, 0.03
 TRUST, RECENT_STEPS = 40, 4
 # The least damping is for a variance of this many times that of the noise.
 NOISE = 4
+# The loss is taken for noise, unless `System.roughness` is below this. Otherwise a
+# plateau would pass for noise, and be damped too much ever to be left.
+SMOOTH = 0.1
 
 
 class Pace(NamedTuple):
@@ -42,6 +45,7 @@ class Pace(NamedTuple):
         gain: The recent steps' mean relative gain, each on the batch after its own.
         level, seen: The sum and the number of the losses' logarithms in this window.
         last_level: Their mean in the last window, or 0 before the first has ended.
+        smooth: 1 if the residuals were no noise when that window ended, or else 0.
     """
 
     checksum: Array
@@ -51,6 +55,7 @@ class Pace(NamedTuple):
     level: Array
     seen: Array
     last_level: Array
+    smooth: Array
 
     def observe(self, step: Array, loss: Array, loss_before: Array) -> "Pace":
         """Takes a new batch's loss, and what it would be without the last step."""
@@ -79,7 +84,7 @@ class Pace(NamedTuple):
         weights. It is higher still once the steps have been shortened.
 
         Args:
-            noise: The variance of a residual, if the whole loss is taken for noise.
+            noise: The variance of the noise in a residual.
             weights: The mean square of the parameters.
         """
         shortened = jnp.maximum(STEADY / (1 - self.shortening), 1)

@@ -10,7 +10,7 @@ from jax import Array
 from kfac_lite import _sharding
 from kfac_lite._curvature.objective import Objective
 from kfac_lite._curvature.quadratic import Quadratic, dot, unit
-from kfac_lite._gauss_newton import metric, rows
+from kfac_lite._gauss_newton import metric, pace, rows
 from kfac_lite._gauss_newton.rows import Rows
 from kfac_lite._gauss_newton.search import Found, search
 from kfac_lite._gauss_newton.state import GaussNewtonState, Outcome
@@ -132,7 +132,8 @@ def levenberg_marquardt(
     # A classifier whose loss falls towards zero is only growing overconfident.
     levels = (x + batch.dispersion for x in (loss, undone))
     paced = optax.tree.where(fresh, state.pace.observe(state.step, *levels), state.pace)
-    noise = jnp.maximum(2 * jnp.abs(loss), batch.dispersion) / source.count
+    noise = 2 * jnp.abs(loss) * (1 - paced.smooth)
+    noise = jnp.maximum(noise, batch.dispersion) / source.count
     weights = squared_size(params) / rows.size(source.like)
     least = jnp.maximum(least, fresh * paced.least_damping(noise, weights)).astype(
         dtype
@@ -147,6 +148,11 @@ def levenberg_marquardt(
         for i, x in roots.items()
     }
     system = System(source, scales)
+    smooth = jax.lax.cond(
+        fresh & (paced.seen == 0),
+        lambda: (system.roughness() < pace.SMOOTH).astype(paced.smooth.dtype),
+        lambda: paced.smooth,
+    )
 
     # A fit that has ended, and has not been changed since, is not searched again.
     norm, ok = _norm(gradient).astype(dtype), _is_finite(gradient) & state.readable
@@ -178,7 +184,7 @@ def levenberg_marquardt(
         "last_update": step,
         "metric": sizes,
         "pace": paced._replace(
-            checksum=batch.checksum, momentum=momentum / found.length
+            checksum=batch.checksum, momentum=momentum / found.length, smooth=smooth
         ),
         "rule": state.with_damping(
             jnp.where(found.lowers, found.damping, damping)

@@ -18,7 +18,10 @@ from kfac_lite import _sharding, linalg
 from kfac_lite._gauss_newton import float64, gram, jacobian, rows
 from kfac_lite._gauss_newton.rows import Rows
 from kfac_lite._tracing.parameters import Leaves
+from kfac_lite._tracing.subsample import scramble
 from kfac_lite.linalg._common import matmul, nonzero
+
+_COPIES = 8
 
 
 class System:
@@ -70,7 +73,7 @@ class System:
         self._trace = diagonal.sum()
         self._floors = eps * len(diagonal) ** 0.5 * diagonal * (not self._of_residuals)
         least = jnp.min(self._floors, where=diagonal > 0, initial=jnp.inf)
-        least = jnp.where(
+        self._least = least = jnp.where(
             self._of_residuals | (self._trace == 0), eps * self._trace, least
         )
         self.trace, self.least = (x.astype(source.dtype) for x in (self._trace, least))
@@ -106,6 +109,29 @@ class System:
         r, inverse = residuals.astype(self._dtype), _by_cholesky(factor)
         found = self._pull(inverse(r)) if self._of_residuals else inverse(self._pull(r))
         return self._step(found)
+
+    @float64.enabled
+    def roughness(self) -> Array:
+        """Returns about 1 or more if the residuals are noise, and 0 if they are smooth.
+
+        It is what the closest fit leaves of them, over what it leaves of the easiest of
+        several copies with random signs.
+        """
+        r, inverse = self._residuals, _by_cholesky(self.factor(10 * self._least))
+        # A sign follows the residual's leading digits, so that an example which was
+        # drawn twice does not contradict itself.
+        digits = jax.lax.bitcast_convert_type(r.astype(jnp.float32), jnp.uint32) >> 12
+        bits = scramble(digits)
+        flips = (bits >> jnp.arange(_COPIES, dtype=jnp.uint32)[:, None]) % 2 == 0
+
+        def left(r: Array) -> Array:
+            if self._of_residuals:
+                return r @ inverse(r)
+            pulled = self._pull(r)
+            return r @ r - pulled @ inverse(pulled)
+
+        found = jax.vmap(left)(jnp.vstack([r, jnp.where(flips, -r, r)]))
+        return (found[0] / found[1:].min()).astype(self._rows.dtype)
 
     def _solve(
         self,
