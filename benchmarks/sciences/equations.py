@@ -61,6 +61,7 @@ def load(name: str, size: str, widths: tuple[int, ...] = ()) -> Problem:
         usual = _FRONT if "0.01" in name else _PERIODIC if wave else _SQUARE
         config.widths, points = (widths, 4096) if widths else usual
         config.interior_points, config.boundary_points = 7 * points // 8, points // 8
+    config.widths = widths or config.widths
     config.equation = name if name in pinn.EQUATIONS else "poisson"
     problem = _WaveProblem(config, wave) if wave else pinn.Problem(config)
     if name == "regression":
