@@ -155,7 +155,14 @@ def on_an_example(seed, way, devices=None):
         mesh = Mesh(devices or jax.devices(), "data", axis_types=(kind,))
         if way != "eager":
             factors = jax.jit(factors, out_shardings=NamedSharding(mesh, P()))
-        found = factors(put(params, mesh, P()))
+        # Unlike `device_put`, this takes hosts with unequal numbers of devices.
+        whole = NamedSharding(mesh, P())
+        found = factors(
+            jax.tree.map(
+                lambda x: jax.make_array_from_callback(x.shape, whole, x.__getitem__),
+                params,
+            )
+        )
     shards = zip(*(x.addressable_shards for x in jax.tree.leaves(found)))
     return np.stack([toys.flat([x.data for x in own]) for own in shards])
 

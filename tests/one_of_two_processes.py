@@ -1,4 +1,7 @@
-"""Trains on two devices, beside another process that does, and saves the parameters."""
+"""Trains beside another process, and saves the results.
+
+Each has two devices. If their hosts are to be unequal, the first has only one.
+"""
 
 import functools
 import gc
@@ -11,10 +14,10 @@ import numpy as np
 
 def main():
     gc.disable()  # A fifth of the time to trace would go to it.
-    address, index, folder = sys.argv[1:]
+    address, index, folder, hosts = sys.argv[1:]
     sys.path.append(str(Path(__file__).parents[1]))
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_num_cpu_devices", 2 if hosts == "equal" else 1 + int(index))
     jax.config.update("jax_disable_most_optimizations", True)
     jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
 
@@ -25,6 +28,9 @@ def main():
 
     from kfac_lite import parallel
 
+    if hosts == "unequal":
+        factors = arrangements.on_an_example(int(index), "jit")
+        return np.savez(Path(folder) / f"{index}.npz", factors=factors)
     results = {"host_mean": parallel.host_mean(float(index))}
     results["3 pmap"] = toys.flat(arrangements.with_pmap(3)[0])
     runs = {"3 shard_map": arrangements.with_shard_map(3, check_vma=True)}

@@ -17,6 +17,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import kfac_lite
+from kfac_lite._transformation import example
 
 every_level = pytest.mark.parametrize("level", [1, 2, 3, "adaptive"])
 reference = arrangements.on_one_device
@@ -202,13 +203,13 @@ def test_devices_may_train_separate_models():
     toys.assert_close(jax.tree.map(lambda x: x[1], found), want, 1e-3)
 
 
-def test_two_processes(tmp_path):
+def run_two_processes(folder, hosts):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     script = Path(__file__).parent / "one_of_two_processes.py"
     processes = [
-        subprocess.Popen([sys.executable, script, address, str(i), tmp_path])
+        subprocess.Popen([sys.executable, script, address, str(i), folder, hosts])
         for i in range(2)
     ]
     try:
@@ -216,6 +217,29 @@ def test_two_processes(tmp_path):
     finally:
         for process in processes:
             process.kill()
+
+
+def test_hosts_with_unequal_devices_measure_the_first_ones_example(tmp_path):
+    run_two_processes(tmp_path, "unequal")
+    (first,) = arrangements.on_an_example(0, "jit", jax.devices()[:1])
+    for i in range(2):
+        toys.assert_close(np.load(tmp_path / f"{i}.npz")["factors"], [first] * (1 + i))
+
+
+def test_a_callback_for_the_example_says_that_it_needs_the_cpu(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(example, "_fewest_devices_on_a_host", lambda: 4)
+    devices, before = jax.devices()[:2], jax.config.jax_platforms
+    jax.config.update("jax_platforms", "cuda")
+    try:
+        with pytest.raises(ValueError, match="Add `cpu` to the end of JAX_PLATFORMS"):
+            arrangements.on_an_example(0, "jit", devices)
+    finally:
+        jax.config.update("jax_platforms", before)
+
+
+def test_two_processes(tmp_path):
+    run_two_processes(tmp_path, "equal")
     for i in range(2):
         results = np.load(tmp_path / f"{i}.npz")
         assert results["host_mean"] == 0.5
