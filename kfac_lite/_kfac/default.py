@@ -99,7 +99,7 @@ def step(
         matrices, state, damping, matrices.scale(M, per_m), _polar
     )
     xx, ww, xw, gw = matrices.means(_products, X, W, G)
-    x_size, w_size = safe_sqrt(xx), nonzero(safe_sqrt(ww))
+    x_size, w_size = safe_sqrt(xx), jnp.sqrt(nonzero(ww))
 
     # 4. Size. A hidden layer's is fixed, and under noise it turns the weight more than
     # it grows it. A head's is linear in its momentum, so rare events count in full.
@@ -149,7 +149,8 @@ def _combine(
     drift += newest.astype(numbers.dtype) * (x - drift)
     # A preconditioner mixes entries. One that is frozen, pruned or masked has no
     # gradient, and comes to rest with its momentum as it would under Adam.
-    moving = jnp.minimum(jnp.abs(m) * per_typical + (g != 0), 1)
+    left = jnp.abs(m) * per_typical
+    moving = jax.lax.clamp((g != 0).astype(left.dtype), left, np.ones((), left.dtype))
     return moving * length * (x + of_drift * drift), drift
 
 
@@ -199,10 +200,8 @@ def _limits(matrices: Matrices, m_size: Array) -> Any:
     members = network == np.unique(network[network >= 0])[:, None]
     entries = members * matrices.sizes
     shares = (entries / entries.sum(1, keepdims=True)).astype(m_size.dtype)
-    sizes = jnp.where(members, m_size, 0)
+    sizes = members.astype(m_size.dtype) * m_size
     effects = shares * jnp.square(sizes / nonzero(sizes.max(1, keepdims=True)))
-    ratios = (
-        MOST_EFFECT**2 * (effects.sum(1, keepdims=True) - effects) / nonzero(effects)
-    )
-    squares = jnp.where(members & (effects > 0), jnp.maximum(ratios, shares), 1)
-    return jnp.sqrt(squares.min(0).clip(max=1))
+    most = MOST_EFFECT**2 * (effects.sum(1, keepdims=True) - effects)
+    allowed = jax.lax.clamp(shares * effects, most, effects)
+    return jnp.sqrt((nonzero(allowed) / nonzero(effects)).min(0))

@@ -18,7 +18,6 @@ from kfac_lite.linalg._common import (
     matmul,
     nan_unless,
     nonzero,
-    safe_sqrt,
     square,
     usual_promotion,
     wants_full_precision,
@@ -104,8 +103,8 @@ def rough_polar(x: Array, steps: int) -> Array:
             (-2, -1), where=jnp.eye(gram.shape[-1], dtype=bool), keepdims=True
         )
     )
-    norm = trace * nonzero(
-        safe_sqrt(abs_square(gram / trace).sum((-2, -1), keepdims=True))
+    norm = trace * jnp.sqrt(
+        nonzero(abs_square(gram / trace).sum((-2, -1), keepdims=True))
     )
     x = _polar_step(x, (gram / norm).astype(x.dtype), *first, jax.lax.rsqrt(norm))
     for quintic in rest:
