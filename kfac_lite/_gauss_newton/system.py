@@ -268,11 +268,12 @@ class System:
             if q is not None:
                 true = source.map(self._pull, q.T)[:, :first]
                 own += matmul(true.T, true) - matmul(lost, lost.T)
-            total = total.at[:first, :first].set(own)
+            total = jnp.pad(own.astype(self._dtype), (0, size - first))
         if (columns := self._plain_jacobian()) is not None:
             found = source.map(self._pull, columns.T)
-            span = slice(first, first + len(found))
-            total = total.at[span].set(found).at[:, span].set(found.T)
+            # A scatter over a whole array has no indices, which crashes jax 0.11.
+            for axis, x in enumerate([found, found.T]):
+                total = jax.lax.dynamic_update_slice_in_dim(total, x, first, axis)
         return total
 
 

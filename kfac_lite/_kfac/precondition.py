@@ -61,7 +61,9 @@ def directions(
     curvatures = state.cache.curvatures
     for stack, own in bases.items():
         mean = own["eigenvalues"].mean((1, 2))
-        curvatures = curvatures.at[matrices.spans[stack]].set(mean)
+        curvatures = jax.lax.dynamic_update_slice_in_dim(
+            curvatures, mean.astype(curvatures.dtype), matrices.spans[stack].start, 0
+        )
     if bases:  # EKFAC's eigenvalues vary between rebuilds, so each step damps them.
         added = damping(state.estimates, jnp.sqrt(curvatures)).factor
         added = jnp.where(curvatures == 0, 1, jnp.atleast_2d(added)[0])
