@@ -94,7 +94,7 @@ def test_any_convolution_is_a_conv_layer(seed):
 
 @pytest.mark.parametrize("seed", range(9))
 def test_a_convolution_spelled_as_a_product_is_the_same(seed):
-    layer, w, x = random_convolution(seed, groups=1)
+    layer, w, x = random_convolution(seed, groups=1 + seed % 3)
     (eqn,) = jax.make_jaxpr(layer)(w, x).eqns
     product = jax.jit(lambda x, w: convolution.as_product(eqn, x, w))(x, w)
     np.testing.assert_allclose(product, layer(w, x), atol=1e-12)

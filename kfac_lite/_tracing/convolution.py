@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from kfac_lite import _sharding
 from kfac_lite._tracing.jaxprs import shape_of
 
-_MOST_PATCH_ENTRIES = 2**26
+_MOST_PATCH_ENTRIES = 2**28
 _LARGEST_WINDOW = 27
 
 
@@ -63,7 +63,7 @@ def channels_last(eqn: JaxprEqn, x: Array, kernel: Array) -> Array:
 
 
 def as_product(eqn: JaxprEqn, x: Array, kernel: Array) -> Array:
-    """Evaluates an ungrouped convolution as a matrix product.
+    """Evaluates a convolution as a matrix product for each group of its features.
 
     A GPU runs a `lax.cond` without asking the host only if its branches hold no library
     convolution. That wait costs a small model more than its statistics do.
@@ -85,12 +85,18 @@ def as_product(eqn: JaxprEqn, x: Array, kernel: Array) -> Array:
                 x, (0, *start, 0), (len(x), *stop, x.shape[-1]), (1, *strides, 1)
             )
         )
-    y = jnp.matmul(
-        jnp.concatenate(shifted, -1),
-        kernel.reshape(-1, kernel.shape[-1]),
+    groups = params["feature_group_count"]
+    patches = jnp.concatenate(
+        [x.reshape(*x.shape[:-1], groups, -1) for x in shifted], -1
+    )
+    y = jnp.einsum(
+        "...gi,igo->...go",
+        patches,
+        kernel.reshape(patches.shape[-1], groups, -1),
         precision=params["precision"],
         preferred_element_type=params["preferred_element_type"],
     )
+    y = jax.lax.collapse(y, -2)
     return y.transpose(np.argsort(image_order(output_spec)).tolist())
 
 
@@ -109,8 +115,9 @@ def padded(eqn: JaxprEqn, x: Array) -> Array:
 def _is_small(eqn: JaxprEqn, kernel: Array) -> bool:
     params, outputs = eqn.params, math.prod(shape_of(eqn.outvars[0]))
     out, _, *window = (kernel.shape[i] for i in params["dimension_numbers"][1])
+    entries = outputs * kernel.size * params["feature_group_count"]
     return (
-        params["feature_group_count"] == params["batch_group_count"] == 1
+        params["batch_group_count"] == 1
         and math.prod(window) <= _LARGEST_WINDOW
-        and 0 < outputs * kernel.size <= _MOST_PATCH_ENTRIES * out**2
+        and 0 < entries <= _MOST_PATCH_ENTRIES * out**2
     )
