@@ -170,8 +170,10 @@ def _calls(arranged: Sequence[Stack]) -> list[list[_Side]]:
     sides = [_Side(x, i) for x in arranged if not x.direction.ekfac for i in x.axes]
 
     def work(call: list[_Side]) -> float:
-        power = 1 if call[0].factor.diagonal else 3
-        return sum(x.pieces for x in call) * max(x.width for x in call) ** power
+        pieces, width = sum(x.pieces for x in call), max(x.width for x in call)
+        if call[0].factor.diagonal:
+            return pieces * width
+        return pieces * width**2 * (width + stacks.traffic())
 
     lots = [[x] for x in sorted(sides, key=lambda x: -x.width)]
     return stacks.join_lots(lots, lambda x: x[0].form, work, stacks.overhead())

@@ -114,6 +114,11 @@ def overhead() -> int:
     return _ACCELERATOR_OVERHEAD if _on_an_accelerator() else CPU_OVERHEAD
 
 
+def traffic() -> int:
+    """Returns how many multiplications take as long as a product's access to an entry."""
+    return 1024 if _on_an_accelerator() else 0
+
+
 def arrange(
     directions: Mapping[Block, Direction], overhead: float
 ) -> tuple[Stack, ...]:
