@@ -14,6 +14,7 @@ import numpy as np
 from benchmarks import _optimizers
 from benchmarks.jobs.job import Job
 from examples.runs import memory
+from kfac_lite import diagnostics
 from kfac_lite.tree import nbytes
 
 
@@ -103,7 +104,8 @@ class Runner:
         seconds: list[float] = []
         for steps in stretches:
             if seconds and self.optimizer == "kfac":
-                self.noise = _noise(carry[1])
+                noise = _noise(carry[1])
+                self.noise = None if noise is None else round(float(noise), 2)
             began = time.perf_counter()
             for _ in range(steps):
                 carry = step(carry, data, arguments)
@@ -139,10 +141,9 @@ class Runner:
         )
 
 
-def _noise(state: Any) -> float | None:
-    """Reads the state itself, since `diagnostics` would compile many small programs."""
-    found = [x for k, x in jax.tree.leaves_with_path(state) if "quietness" in str(k)]
-    return round(1 - float(np.mean(np.asarray(found[0]))), 2) if found else None
+@jax.jit
+def _noise(state: Any) -> Any:
+    return diagnostics(state).noise
 
 
 def compile_all(runners: Sequence[Runner], threads: int) -> dict[Runner, Exception]:

@@ -81,6 +81,8 @@ def test_the_example_is_no_part_of_a_program_once_jax_hoists_its_constants():
     here = Path(__file__).parent
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (here, here.parent)))}
     if jax.__version_info__ < (0, 12):
+        control = subprocess.check_output([sys.executable, "-c", HOISTED], env=env)
+        assert control == b"True\n"
         env["JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS"] = "1"
     assert (
         subprocess.check_output([sys.executable, "-c", HOISTED], env=env) == b"False\n"

@@ -289,12 +289,13 @@ class Kfac:
         statistics = (
             None if source == "empty" else Statistics(plan, call, source == "example")
         )
-        rule: Any = default.step if self.name == "auto" else named.step
+        rule: Any
         more: Any
         if self.name == "auto":
+            rule = default.step
             more = plan.leaves(weights or optax.tree.zeros_like(grads))
         else:
-            more = effective.slopes(plan, call)
+            rule, more = named.step, effective.slopes(plan, call)
 
         def step(hyper: Any, state: Any, gradient: Any, more: Any, call: Any) -> Any:
             if not plan.stacks:

@@ -115,7 +115,7 @@ def overhead() -> int:
 
 
 def traffic() -> int:
-    """Returns how many multiplications take as long as a product's access to an entry."""
+    """Returns how many multiplications take as long as reading and writing an entry."""
     return 1024 if _on_an_accelerator() else 0
 
 
