@@ -50,30 +50,35 @@ def draw(folder: Path, tuned: dict[str, Any] | None = None) -> None:
 
 
 def plot(races: list[dict[str, Any]], path: Path) -> None:
-    """Draws our lead on each job, as bars that start from a tie."""
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError(
             "The plot needs matplotlib. Run `pip install -e '.[examples]'`, then "
             f"`python -m benchmarks.report --output={path.parent}`."
         )
     with reports.drawing(path, (7.5, 1.4 + 0.5 * len(races))) as figure:
-        panel = figure.subplots()
-        for label, shift in zip(_tables.MATCHES, (-0.2, 0.2)):
-            leads = (_leads.over(x, *_tables.MATCHES[label]) for x in races)
-            bars = {i + shift: lead for i, lead in enumerate(leads) if lead}
-            widths = [lead.times - 1 for lead in bars.values()]
-            panel.barh(list(bars), widths, 0.38, left=1, label=label if bars else None)
-            for y, lead in bars.items():
-                panel.text(max(lead.times, 1), y, f" {lead}", va="center")
-        panel.axvline(1, color="black", linewidth=0.8, label="a tie")
-        panel.set_xscale("log", base=2)
-        panel.set_xlim(min(panel.get_xlim()[0], 0.7), 1.4 * panel.get_xlim()[1])
-        panel.xaxis.set_major_formatter("{x:g}")
-        names = [_tables.name_of(record) for record in races]
-        panel.set_yticks(range(len(races)), names, parse_math=False)
-        panel.invert_yaxis()
-        panel.set_xlabel("times sooner, in seconds (under 1, we lose)")
-        figure.legend(loc="outside upper center", ncols=3, frameon=False)
+        draw_leads(figure.subplots(), {_tables.name_of(x): x for x in races})
+        figure.legend(loc="outside upper center", ncols=2, frameon=False)
+
+
+def draw_leads(panel: Any, races: dict[str, Any]) -> None:
+    """Draws our leads on each named race, as bars that start from a tie."""
+    for label, shift in zip(_tables.MATCHES, (-0.22, 0.22)):
+        leads = (_leads.over(x, *_tables.MATCHES[label]) for x in races.values())
+        bars = {i + shift: lead for i, lead in enumerate(leads) if lead}
+        widths = []
+        for y, lead in bars.items():
+            # A rival that had not reached our score when it stopped has not won.
+            undecided = lead.bound == "over " and lead.times < 1
+            widths.append(0 if undecided else lead.times - 1)
+            text = "not reached" if undecided else lead
+            panel.text(max(lead.times, 1), y, f" {text}", va="center", size=8)
+        panel.barh(list(bars), widths, 0.42, left=1, label=label if bars else None)
+    panel.axvline(1, color="black", linewidth=0.8)
+    panel.set_xscale("log", base=2)
+    panel.set_xlim(min(0.9 * panel.get_xlim()[0], 0.7), 1.5 * panel.get_xlim()[1])
+    panel.xaxis.set_major_formatter("{x:g}")
+    panel.set_yticks(range(len(races)), races, parse_math=False)
+    panel.set(xlabel="times as fast (under 1, we lose)", ylim=(len(races) - 0.4, -0.6))
 
 
 def from_settings(path: Path) -> dict[str, Any]:

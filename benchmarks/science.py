@@ -204,6 +204,7 @@ def plot(runs: Mapping[str, Any], path: Path) -> None:
             panel.set(title=name, xlabel="seconds", xscale="log")
             panel.set(yscale="log", xlim=(0.05, None))
             panel.xaxis.set_major_formatter("{x:g}")
+            panel.tick_params("x", which="minor", labelbottom=False)
             panel.grid(alpha=0.3)
         figure.supylabel("relative L2 error")
         lines = {x.get_label(): x for panel in panels for x in panel.lines}

@@ -26,6 +26,7 @@ from benchmarks import (
     ablation,
     breakdown,
     compilation,
+    deadline,
     growth,
     jobs,
     libraries,
@@ -395,6 +396,16 @@ def test_compilation_adds_one_optimizer_a_command(folder):
     assert f"| {sgd['seconds'] / adam['seconds']:.3g} |" in text
     with pytest.raises(UserError, match="once for each"):
         command(compilation, folder, "--optimizers=adam,sgd")
+
+
+def test_a_deadline_leaves_fewer_steps_after_compiling(folder, monkeypatch):
+    monkeypatch.setattr(_runner.Runner, "step_seconds", lambda *args, **kwargs: 2.0)
+    command(deadline, folder, "--optimizers=adam", "--seconds=100")
+    (row,) = _records.read(folder / "deadline.json")["rows"]
+    assert row["steps"] == int((100 - row["compile s"]) / 2) < 50
+    assert row["rates tried"] >= 3 and row["score"] < 0.5
+    with pytest.raises(UserError, match="Raise --seconds"):
+        command(deadline, folder, "--optimizers=adam", "--seconds=1")
 
 
 def test_growth_reports_each_model_beside_adam(folder, monkeypatch):
