@@ -146,4 +146,5 @@ def untuned(adam: Sequence[Run]) -> list[float]:
     if not adam:
         return []
     rate = tuned(adam)["values"]["learning_rate"] * _optimizers.RATE_MULTIPLE
+    rate = min(rate, _optimizers.HIGHEST_RATE)
     return [rate / 2, rate, rate * 2]

@@ -20,8 +20,8 @@ Options = Mapping[str, Any]
 Method = tuple[Callable[..., Any], Callable[..., tuple[Any, Any]]]
 
 WARMUP_SHARE = 0.05
-# What the documentation advises: this times AdamW's rate, and its decay over this.
-RATE_MULTIPLE = 4
+# The documentation advises this multiple of AdamW's rate, up to the highest.
+RATE_MULTIPLE, HIGHEST_RATE = 4, 0.016
 # So much damping turns the factors into the identity.
 IDENTITY_DAMPING = 1e6
 _MICRO_BATCHES = 4

@@ -70,7 +70,8 @@ def kfac(
     zero update, and is counted in `diagnostics`.
 
     Args:
-        learning_rate: A number or a schedule. Start from 4 times Adam's.
+        learning_rate: A number or a schedule. Start from 4 times Adam's, and for a
+            neural network from no more than 0.016.
         loss_fn: ``loss_fn(params, batch)``, returning a scalar. With it, `update`
             needs ``params``. Without it, factors are made from the gradients alone
             (`tnt` blocks), which is not K-FAC.
