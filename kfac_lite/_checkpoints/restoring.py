@@ -146,9 +146,9 @@ def _migrate_one(wanted: _Flat, found: _Flat, names: list[str]) -> _Flat:
     states.check_name(next(iter(state.get("rule", [presumed]))), rule)
 
     first = int(state["format_version"])
-    stored_at = field = _MOMENTS["rejected_steps" in target]
-    if field == ("first_moment",) and first < 4:
-        stored_at = *field, "value"
+    field = _MOMENTS["rejected_steps" in target]
+    wrapped = field == ("first_moment",) and first < 4
+    stored_at = (*field, "value") if wrapped else field
     moments = _match(_below(field, wanted), _below(stored_at, found), "parameter ")
     by_name = dict(zip(names, moments.values()))
     try:
