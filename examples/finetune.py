@@ -19,8 +19,6 @@ from examples import cli, labelled_text, minilm, runs
 from examples.errors import UserError
 from kfac_lite import accumulators, baselines, losses
 
-# The model's pretrained weights take a smaller share of the rate than new ones.
-PRETRAINED_SHARE = 0.02
 MOST_HELD_OUT = 1000
 
 
@@ -57,7 +55,7 @@ def train(run: runs.Run) -> None:
     else:
         tx = baselines.adam(rate, weight_decay=0.01)
     pretrained = {part: part == "encoder" for part in trained}
-    tx = optax.chain(tx, optax.masked(optax.scale(PRETRAINED_SHARE), pretrained))
+    tx = optax.chain(tx, optax.masked(optax.scale(config.pretrained_share), pretrained))
 
     def train_step(state: runs.State, frozen: Any, split: Any) -> Any:
         number, params, opt_state, _ = state
@@ -83,6 +81,8 @@ def define_flags() -> None:
     rates = {"kfac": 12e-3, "adam": 3e-3}
     config = cli.config(method="lora", rank=8, length=32, batch_size=16)
     config.learning_rate = rates
+    # The model's pretrained weights take a smaller share of the rate than new ones.
+    config.pretrained_share = 0.02
     cli.define_flags(config, 100, tuple(rates), many_devices=False)
     flags.DEFINE_string("text", None, 'A CSV file with the columns "text" and "label".')
     flags.DEFINE_string("model_dir", None, "The model's files, to work offline.")
