@@ -10,7 +10,7 @@ import statistics
 from typing import Any
 from unittest import mock
 
-from benchmarks import _cli, _leads, _records, _search, _settings, report, tune
+from benchmarks import _cli, _leads, _records, _settings, report, tune
 from benchmarks._cli import FLAGS
 from benchmarks._optimizers import IDENTITY_DAMPING, RATE_MULTIPLE
 from benchmarks._runner import Runner
@@ -80,9 +80,7 @@ def ablate(job: Job, rival: dict[str, Any], seeds: int) -> dict[str, Any]:
         programs.add(program)
         runner.compile(lowered)
         print(name)
-        tuning: list[_leads.Run] = []
-        while trial := _search.Search(job.steps, start, {}).next_trial(tuning):
-            tuning.append(tune.run(runner, job.steps, tune.SEED, trial.values))
+        tuning = tune.search_rate(runner, job.steps, start)
         best = min(tuning, key=_leads.score)["values"]
         start = best if name == DEFAULT else start
         runs = [tune.run(runner, job.steps, seed + 1, best) for seed in range(seeds)]

@@ -10,7 +10,7 @@ from typing import Any
 
 from absl import flags
 
-from benchmarks import _cli, _leads, _records, _search, _settings, report, tune
+from benchmarks import _cli, _leads, _records, _settings, report, tune
 from benchmarks._cli import FLAGS
 from benchmarks._settings import Entry
 from examples import cli
@@ -46,13 +46,9 @@ def race(entry: Entry, seconds: float) -> dict[str, Any]:
             f"{runner} takes {runner.compile_seconds:.1f} s to compile, which leaves "
             "no time to train. Raise --seconds."
         )
-    search = _search.Search(steps, {"learning_rate": values["learning_rate"]}, {})
-    tuning: list[_leads.Run] = []
-    while trial := search.next_trial(tuning):
-        run = tune.run(runner, steps, tune.SEED, values | trial.values)
-        tuning.append(run | {"values": trial.values})
+    tuning = tune.search_rate(runner, steps, values)
     best = min(tuning, key=_leads.score)["values"]
-    run = tune.run(runner, steps, tune.SEED + 1, values | best)
+    run = tune.run(runner, steps, tune.SEED + 1, best)
     return {
         "job": entry.job.name,
         "optimizer": entry.name,

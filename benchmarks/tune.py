@@ -11,7 +11,7 @@ from typing import Any
 
 from absl import flags
 
-from benchmarks import _cli, _leads, _records, _settings
+from benchmarks import _cli, _leads, _records, _search, _settings
 from benchmarks._budget import Budget
 from benchmarks._cli import FLAGS
 from benchmarks._settings import Entry
@@ -74,6 +74,15 @@ def search(entries: list[Entry], budget: Budget, save: Callable[[], None]) -> No
         with budget.turn():
             entry.add(run(entry.runner, trial.steps, SEED, trial.values))
         save()
+
+
+def search_rate(runner: Any, steps: int, values: _search.Values) -> list[_leads.Run]:
+    """Returns the runs of a search that starts at `values`, and moves only the rate."""
+    plan = _search.Search(steps, {"learning_rate": values["learning_rate"]}, {})
+    runs: list[_leads.Run] = []
+    while trial := plan.next_trial(runs):
+        runs.append(run(runner, steps, SEED, values | trial.values))
+    return runs
 
 
 def run(runner: Any, steps: int, seed: int, values: Mapping[str, float]) -> _leads.Run:
