@@ -121,7 +121,7 @@ def squares(z):
 def test_the_step_is_the_dense_solve_in_either_space(name, examples, monkeypatch):
     (predict, plain), x = MODELS[name], normal(examples, 3)
     params, seen = parameters_of(predict, x), []
-    monkeypatch.setattr(gram, "_TILE_ROWS", 16 if examples == 50 else 3)
+    monkeypatch.setattr(gram, "_tile_rows", lambda: 16 if examples == 50 else 3)
     monkeypatch.setattr(
         gram.Part,
         "factored",
@@ -150,7 +150,7 @@ def test_a_small_jacobian_gives_the_same_step(name, examples, monkeypatch):
     predict, x = MODELS[name][0], normal(examples, 3)
     params = parameters_of(predict, x)
     monkeypatch.setattr(jacobian, "_MOST_PASSES_ALONE", 0)
-    monkeypatch.setattr(gram, "_TILE_ROWS", 5)
+    monkeypatch.setattr(gram, "_tile_rows", lambda: 5)
     monkeypatch.delattr(gram, "_sum_over")
     got = step_of(lambda p, x: squares(predict(p, x)), params, x, params)
     want = dense_step(lambda p: predict(p, x), squares, params, params)
@@ -335,7 +335,7 @@ def test_a_wide_network_needs_no_jacobian():
     )
     assert (
         step.compile().memory_analysis().temp_size_in_bytes
-        < 40 * kfac_lite.tree.nbytes(params)
+        < 30 * kfac_lite.tree.nbytes(params)
     )
 
 

@@ -5,8 +5,9 @@ curvature.
 """
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -23,31 +24,31 @@ _EXCESS_DECAY = 0.95
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """That function, near the present parameters."""
+    """That function, near the present parameters, which are leaves or one vector."""
 
     # The fields of a state that carry the excess to the next step: its slope along the
     # last update, and its curvature along the last step that was taken.
     MEMORY: ClassVar = "excess_slope", "excess_curvature"
 
     model: Quadratic
-    gradient: Leaves
-    excess: Leaves
+    gradient: Any
+    excess: Any
     excess_curvature: Array
 
     @classmethod
     def of(
         cls,
         model: Quadratic,
-        given: Leaves,
-        own: Leaves,
-        last: Leaves,
+        given: Any,
+        own: Any,
+        last: Any,
         slope: Array,
         curvature: Array,
     ) -> "Objective":
         """`own` is the gradient of `loss_fn`, with zeros for whatever is frozen."""
         a, b = unit(given), unit(own)
         alike = dot(a, b) > _SAME_DIRECTION * jnp.sqrt(dot(a, a) * dot(b, b))
-        excess = {i: jnp.where(alike, 0, given[i] - own[i]) for i in own}
+        excess = jax.tree.map(lambda x, y: jnp.where(alike, 0, x - y), given, own)
         # The curvature is estimated from how the excess has changed over the last step.
         new = (dot(excess, last) - slope) / nonzero(dot(last, last))
         new = jnp.where(
@@ -57,7 +58,7 @@ class Objective:
             model, optax.tree.add(own, excess), excess, new.astype(curvature.dtype)
         )
 
-    def change(self, step: Leaves, loss: Array) -> Array:
+    def change(self, step: Any, loss: Array) -> Array:
         """Returns the change over a step, after which `loss_fn` is `loss`."""
         excess = dot(self.excess, step) + self.excess_curvature * dot(step, step) / 2
         return loss - self.model.loss + excess
@@ -67,7 +68,7 @@ class Objective:
         loss = self.model.loss
         return -predicted <= 8 * jnp.finfo(loss.dtype).eps * jnp.abs(loss)
 
-    def memory(self, step: Leaves) -> dict[str, Array]:
+    def memory(self, step: Any) -> dict[str, Array]:
         """Returns the state's fields after this step."""
         slope = dot(self.excess, step).astype(self.excess_curvature.dtype)
         slope = jnp.where(jnp.isfinite(slope), slope, 0)

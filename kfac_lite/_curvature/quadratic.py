@@ -128,7 +128,7 @@ def dot(x: Any, y: Any) -> Array:
     return jnp.asarray(sum(jnp.sum(a.conj() * b).real for a, b in pairs))
 
 
-def unit(direction: Leaves) -> Leaves:
+def unit(direction: Any) -> Any:
     """Scales the largest entry to 1, so that products stay in range."""
-    scale = nonzero(jnp.stack([jnp.abs(x).max() for x in direction.values()]).max())
-    return {i: x / scale.astype(x.dtype) for i, x in direction.items()}
+    scale = nonzero(optax.tree.max(jax.tree.map(jnp.abs, direction)))
+    return jax.tree.map(lambda x: x / scale.astype(x.dtype), direction)

@@ -23,8 +23,8 @@ from kfac_lite._gauss_newton import jacobian
 from kfac_lite._gauss_newton.jacobian import Places
 from kfac_lite.linalg._common import abs_square, matmul
 
-# A tile has about this many rows of a and g, and at most this many of J's entries.
-_TILE_ROWS, _TILE_ENTRIES = 2048, 2**25
+# A tile has at most this many of J's entries.
+_TILE_ENTRIES = 2**25
 # So few outer products are added entry by entry, which fuses with what reads them.
 _FEW_PLACES = 8
 
@@ -163,7 +163,7 @@ def jacobian_of(parts: Sequence[Part], shapes: Mapping[int, Any]) -> Array | Non
 
 def of_rows(x: Array) -> Array:
     """Returns ``x xᵀ``. If that is large, what lies above the diagonal is mirrored."""
-    count = min(2 * len(x) // _TILE_ROWS, 4)
+    count = min(2 * len(x) // _tile_rows(), 4)
     if count < 2:
         return matmul(x, x.T)
     size = -(-len(x) // (8 * count)) * 8 if len(x) > 8 * count**2 else len(x) // count
@@ -194,7 +194,7 @@ def of_residuals(
     count = _count(parts)
     factored = [x for x in parts if x.factored]
     whole = [x for x in parts if not x.factored]
-    most = _TILE_ROWS // max([1, *(x.places for x in factored)])
+    most = _tile_rows() // max([1, *(x.places for x in factored)])
     size = _tile_size(count, _devices(parts, axes), most, whole)
     tiles = -(-count // size)
 
@@ -220,7 +220,7 @@ def of_parameters(
 ) -> tuple[Array, Any]:
     """Returns ``JᵀJ`` and ``Jᵀ beside``, with parameters in the order of `shapes`."""
     count = _count(parts)
-    size = _tile_size(count, _devices(parts, axes), 4 * _TILE_ROWS, parts)
+    size = _tile_size(count, _devices(parts, axes), 4 * _tile_rows(), parts)
     like = jax.eval_shape(lambda x: _gradients(x, shapes), parts)
     width = like.shape[1]
 
@@ -262,6 +262,11 @@ def _entries(parts: Sequence[Part]) -> int:
     """Counts the numbers that it takes to build one row of J."""
     rows = (x.places * x.block.stack * sum(x.block.dims) for x in parts)
     return sum(rows) + sum(x.block.size for x in parts)
+
+
+def _tile_rows() -> int:
+    """Small tiles repeat less of the symmetric product, but a GPU needs large ones."""
+    return 512 if jax.default_backend() == "cpu" else 2048
 
 
 def _tile_size(count: int, devices: int, most: int, whole: Sequence[Part]) -> int:

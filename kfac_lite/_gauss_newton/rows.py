@@ -21,14 +21,16 @@ from kfac_lite._tracing.parameters import Leaves
 from kfac_lite._transformation.trained import Trained
 from kfac_lite.linalg._common import abs_square, nonzero
 
-# Products that are taken side by side hold about this many of the model's numbers.
-_NUMBERS_AT_ONCE = 2**26
+# Products that are taken side by side hold about this many of the model's numbers. A
+# CPU has no launches to share, and is faster on what fits in its cache.
+_NUMBERS_AT_ONCE, _CPU_NUMBERS = 2**26, 2**22
 
 
 class Rows:
     """The layers' rows, and products with the model for what those leave out.
 
-    Vectors of residuals are joined over the devices.
+    Vectors of residuals are joined over the devices. The parameters make one vector of
+    real numbers too, so that a step has no more kernels for a model of more leaves.
 
     Attributes:
         layered, plain: The shapes and types of the leaves that have layers' rows, and
@@ -71,6 +73,22 @@ class Rows:
         self._numbers = sum(math.prod(shape_of(x)) for x in results) + size(self.like)
         self.plain_rows, self.shared = self._plain_rows(), self._shared()
 
+    def join(self, x: Mapping[int, Any]) -> Array:
+        """Returns a vector of parameters, from an array or a number for each leaf."""
+        x = _sharding.replicated(x)
+        whole = {i: jnp.full(y.shape, x[i], y.dtype) for i, y in self.like.items()}
+        # Fused into each of its readers, a long concatenation is slow to compile.
+        return jax.lax.optimization_barrier(vector(whole, self.like))
+
+    def spread(self, x: Mapping[int, Any]) -> Array:
+        """Is like `join`, but gives a real number to both parts of a complex entry."""
+        both = {i for i, y in self.like.items() if y.dtype.kind == "c"}
+        return self.join({i: x[i] * (1 + 1j) if i in both else x[i] for i in x})
+
+    def split(self, x: Array) -> Leaves:
+        """Undoes `join`."""
+        return leaves(x, self.like)
+
     def push(self, x: Leaves) -> Array:
         """Returns ``J x``. Leaves that `x` lacks are 0."""
         return self._joined(self._quadratic.push(x))
@@ -83,9 +101,9 @@ class Rows:
         )
         return _sharding.replicated(self._quadratic.pull(list(parts)))
 
-    def after(self, step: Leaves) -> tuple[Array, Array]:
+    def after(self, step: Array) -> tuple[Array, Array]:
         """Returns the loss after a step, and how far the residuals move."""
-        loss, moved = self._quadratic.after(step)
+        loss, moved = self._quadratic.after(self.split(step))
         return loss, self._joined(moved)
 
     def column_squares(self) -> Leaves:
@@ -109,7 +127,8 @@ class Rows:
 
     def map(self, function: Callable[[Array], Array], xs: Array) -> Array:
         """Maps a function that runs the model, on as many at once as memory allows."""
-        turns = -(-len(xs) * self._numbers // _NUMBERS_AT_ONCE)
+        most = _CPU_NUMBERS if jax.default_backend() == "cpu" else _NUMBERS_AT_ONCE
+        turns = -(-len(xs) * self._numbers // most)
         if turns == 1:
             return jax.vmap(function)(xs)
         # Equal turns spare compiling a shorter last one.

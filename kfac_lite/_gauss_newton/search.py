@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from kfac_lite import _sharding
@@ -13,7 +12,6 @@ from kfac_lite._curvature.objective import Objective
 from kfac_lite._curvature.quadratic import dot
 from kfac_lite._gauss_newton.rows import Rows
 from kfac_lite._gauss_newton.system import System
-from kfac_lite._tracing.parameters import Leaves
 
 # These lengths are tried along the step, and the best says what to multiply the damping
 # by. Short steps at a low damping fit the hard directions while the loss is still
@@ -38,7 +36,7 @@ class Found(NamedTuple):
             of its step, relative to the parameters.
     """
 
-    step: Leaves
+    step: Array
     loss: Array
     length: Array
     damping: Array
@@ -55,8 +53,8 @@ def search(
     rows: Rows,
     system: System,
     objective: Objective,
-    relative_size: Callable[[Leaves], Array],
-    momentum: Leaves,
+    relative_size: Callable[[Array], Array],
+    momentum: Array,
     damping: Array,
     least: Array,
     longest: Array,
@@ -80,33 +78,26 @@ def search(
 
     def attempt(old: Found) -> Found:
         factor = system.factor(old.damping)
-        last = optax.tree.scale(old.tries == 0, momentum)
-        v = _sharding.cast_like(
-            system.solve(factor, old.damping, gradient, last), gradient
-        )
-        _, moved = jax.vmap(lambda t: rows.after(optax.tree.scale(t, v)))(
-            jnp.array([_DIFFERENCE, -_DIFFERENCE], dtype)
-        )
+        v = system.solve(factor, old.damping, gradient, (old.tries == 0) * momentum)
+        differences = jnp.array([_DIFFERENCE, -_DIFFERENCE], dtype)
+        moved = rows.map(lambda t: rows.after(t * v)[1], differences)
         second = moved.sum(0) / _DIFFERENCE**2
         a = system.fit(factor, jnp.where(jnp.isfinite(second).all(), second, 0))
-        a = _sharding.cast_like(a, gradient)
-        promise, reach = (
-            (dot(gradient, v) / 2).astype(dtype),
-            relative_size(v).astype(dtype),
-        )
+        promise, reach = dot(gradient, v) / 2, relative_size(v)
         # A bend that is larger than the step itself could lead to another valley.
         bends = jnp.where(
             curved * relative_size(a) < _MOST_BEND * lengths * reach, curved, 0
         )
 
-        def along(t: Array, bend: Array) -> Leaves:
-            return {i: -(t * v[i] + bend * a[i]).astype(v[i].dtype) for i in v}
+        def along(t: Array, bend: Array) -> Array:
+            return -(t * v + bend * a)
 
-        def judge(t: Array, bend: Array) -> tuple[Array, Array]:
-            loss = rows.after(along(t, bend))[0]
-            return loss, objective.change(along(t, bend), loss)
+        def judge(pair: Array) -> Array:
+            step = along(*pair)
+            loss = rows.after(step)[0]
+            return jnp.stack([loss, objective.change(step, loss)])
 
-        losses, changes = jax.vmap(judge)(lengths, bends)
+        losses, changes = rows.map(judge, jnp.stack([lengths, bends], 1)).T
         changes = jnp.where(jnp.isfinite(changes), changes - changes[-1], jnp.inf)[:-1]
         best = changes[:-1].argmin()
         taken = jnp.where(
@@ -127,9 +118,7 @@ def search(
         change = jnp.maximum(factors[best], old.tries > 0)
         after = old.damping * jnp.where(lowers & ~hidden, change, 10)
         return Found(
-            step=optax.tree.where(
-                lowers, along(lengths[taken], bends[taken]), old.step
-            ),
+            step=jnp.where(lowers, along(lengths[taken], bends[taken]), old.step),
             loss=jnp.where(lowers, losses[taken], old.loss),
             length=lengths[taken],
             damping=jnp.where(probes, least, after),
@@ -144,7 +133,7 @@ def search(
 
     zero, count, no = jnp.zeros((), dtype), jnp.zeros((), jnp.int32), jnp.array(False)
     start = Found(
-        step=optax.tree.zeros_like(gradient),
+        step=jnp.zeros_like(gradient),
         loss=objective.model.loss,
         length=zero + 1,
         damping=damping,

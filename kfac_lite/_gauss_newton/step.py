@@ -10,7 +10,7 @@ from jax import Array
 from kfac_lite import _sharding
 from kfac_lite._curvature.objective import Objective
 from kfac_lite._curvature.quadratic import Quadratic, dot, unit
-from kfac_lite._gauss_newton import metric, pace, rows
+from kfac_lite._gauss_newton import metric, pace
 from kfac_lite._gauss_newton.rows import Rows
 from kfac_lite._gauss_newton.search import Found, search
 from kfac_lite._gauss_newton.state import GaussNewtonState, Outcome
@@ -18,7 +18,7 @@ from kfac_lite._gauss_newton.system import System
 from kfac_lite._tracing.parameters import Leaves
 from kfac_lite._transformation import diagnostics
 from kfac_lite._transformation.state import saturating_add
-from kfac_lite.linalg._common import abs_square, nonzero, safe_sqrt
+from kfac_lite.linalg._common import nonzero, safe_sqrt
 
 # A network's next direction is the one nearest to this much of the last. After a long
 # step it is less, since little of the last direction is then left to take.
@@ -55,23 +55,18 @@ def spring(
     batch: Batch, hyper: Hyperparameters, state: GaussNewtonState, gradient: Leaves
 ) -> tuple[Leaves, GaussNewtonState]:
     """Here and below, the state's `last_update` and `metric` are by position."""
-    model, dtype = batch.model, batch.rows.dtype
-    moves = _moves(gradient, model.gradient(gradient))
-    system = System(batch.rows, optax.tree.cast(moves, dtype))
-    damping = jnp.asarray(hyper.damping, dtype)
-    last = optax.tree.scale(
-        0 if hyper.momentum is None else hyper.momentum, state.last_update
-    )
-    direction = system.solve(system.factor(damping), damping, gradient, last)
-    ok = _is_finite(gradient) & state.readable
+    model, source = batch.model, batch.rows
+    system = System(source, source.spread(_moves(gradient, model.gradient(gradient))))
+    damping = jnp.asarray(hyper.damping, source.dtype)
+    given, last = source.join(gradient), source.join(state.last_update)
+    last *= jnp.asarray(0 if hyper.momentum is None else hyper.momentum, last.dtype)
+    direction = system.solve(system.factor(damping), damping, given, last)
+    ok = jnp.isfinite(given).all() & state.readable
     usable = ok & jnp.isfinite(system.trace)
-    failed = usable & ~_is_finite(direction)
+    failed = usable & ~jnp.isfinite(direction).all()
     direction = jax.lax.cond(
-        failed,
-        lambda: system.solve_singular(damping, gradient, last),
-        lambda: direction,
+        failed, lambda: system.solve_singular(damping, given, last), lambda: direction
     )
-    direction = _sharding.cast_like(direction, gradient)
 
     rate, square = hyper.learning_rate, dot(direction, direction)
     if hyper.norm_constraint is not None:
@@ -79,16 +74,14 @@ def spring(
             rate, hyper.norm_constraint**0.5 / nonzero(safe_sqrt(square))
         )
     usable &= jnp.isfinite(square)
-    step = {
-        i: jnp.where(usable, -rate * x, 0).astype(x.dtype) for i, x in direction.items()
-    }
+    step = source.split(jnp.where(usable, -rate * direction, 0))
     status = jnp.where(usable, diagnostics.RUNNING, diagnostics.NON_FINITE_DATA)
     return step, _concluded(
         state.with_damping(damping),
         ok,
         usable,
-        Outcome(model.loss, _norm(gradient), status),
-        {"last_update": direction},
+        Outcome(model.loss, _norm(given), status),
+        {"last_update": source.split(direction)},
         failed_factorizations=failed,
         rounded_steps=failed | (usable & (damping <= system.least)),
     )
@@ -98,56 +91,49 @@ def levenberg_marquardt(
     batch: Batch, state: GaussNewtonState, gradient: Leaves
 ) -> tuple[Leaves, GaussNewtonState]:
     """Chooses the metric and the damping, and searches for a step."""
-    model, source, last = batch.model, batch.rows, state.last_update
+    model, source = batch.model, batch.rows
     loss, dtype = model.loss.astype(source.dtype), source.dtype
     own = model.gradient(gradient)
-    moves = _moves(gradient, own)
-    own = {i: jnp.where(moves[i], x, 0) for i, x in own.items()}
+    moves = source.spread(_moves(gradient, own))
+    params = _sharding.replicated({i: model.inputs[i] for i in gradient})
+    given, last = source.join(gradient), source.join(state.last_update)
+    excess = state.excess_slope, state.excess_curvature
     objective = Objective.of(
-        model, gradient, own, last, state.excess_slope, state.excess_curvature
-    )
-    params, slopes = _sharding.replicated(
-        ({i: model.inputs[i] for i in last}, objective.gradient)
+        model, given, jnp.where(moves, source.join(own), 0), last, *excess
     )
 
-    squares = source.column_squares()
+    squares, slopes = source.column_squares(), source.split(objective.gradient)
     before = _sharding.replicated(state.metric)
     sizes = metric.column_sizes([*before], squares, before, params, slopes, loss)
-    roots = metric.roots(sizes, squares)
+    roots = source.spread(metric.roots(sizes, squares))
 
-    def squared_size(x: Leaves) -> Array:
-        scaled = {i: roots[i] * y for i, y in _sharding.replicated(x).items()}
-        return dot(scaled, scaled)
+    def squared_size(x: Array) -> Array:
+        return dot(roots * x, roots * x)
 
     # The damping starts at the mean eigenvalue. Where the loss has no curvature, it
     # starts where a step would take the loss to about zero.
-    trace = sum((x / roots[i] / roots[i]).sum() for i, x in squares.items())
-    steep = sum(abs_square(x / roots[i]).sum() for i, x in slopes.items())
+    trace = (source.join(squares) / roots / roots).sum()
+    steep = jnp.square(objective.gradient / roots).sum()
     mean = jnp.maximum(trace, steep / nonzero(2 * jnp.abs(loss)))
-    mean = nonzero(mean / min(source.count, rows.size(source.like))).astype(dtype)
+    mean = nonzero(mean / min(source.count, len(given))).astype(dtype)
     least = mean * jnp.finfo(dtype).eps ** 3
 
     fresh = (state.pace.checksum != batch.checksum) & (state.pace.checksum != 0)
-    undone = source.after(optax.tree.scale(-1, last))[0].astype(dtype)
+    undone = source.after(-last)[0].astype(dtype)
     # A classifier whose loss falls towards zero is only growing overconfident.
     levels = (x + batch.dispersion for x in (loss, undone))
     paced = optax.tree.where(fresh, state.pace.observe(state.step, *levels), state.pace)
     noise = 2 * jnp.abs(loss) * (1 - paced.smooth)
     noise = jnp.maximum(noise, batch.dispersion) / source.count
-    weights = squared_size(params) / rows.size(source.like)
-    least = jnp.maximum(least, fresh * paced.least_damping(noise, weights)).astype(
-        dtype
-    )
+    whole = squared_size(source.join(params))
+    for_noise = paced.least_damping(noise, whole / len(given))
+    least = jnp.maximum(least, fresh * for_noise).astype(dtype)
     damping = jnp.maximum(jnp.where(state.damping > 0, state.damping, mean), least)
 
     # The diagonal curvature that the Jacobian lacks joins the damping, in the metric.
-    lacking = {i: batch.penalties.get(i, 0) + objective.excess_curvature for i in last}
-    lacking, moves = _sharding.replicated((lacking, moves))
-    scales = {
-        i: moves[i] / jnp.hypot(x, safe_sqrt(lacking[i] / damping))
-        for i, x in roots.items()
-    }
-    system = System(source, scales)
+    lacking = source.spread({i: batch.penalties.get(i, 0) for i in gradient})
+    lacking += objective.excess_curvature
+    system = System(source, moves / jnp.hypot(roots, safe_sqrt(lacking / damping)))
     smooth = jax.lax.cond(
         fresh & (paced.seen == 0),
         lambda: (system.roughness() < pace.SMOOTH).astype(paced.smooth.dtype),
@@ -155,7 +141,7 @@ def levenberg_marquardt(
     )
 
     # A fit that has ended, and has not been changed since, is not searched again.
-    norm, ok = _norm(gradient).astype(dtype), _is_finite(gradient) & state.readable
+    norm, ok = _norm(given), jnp.isfinite(given).all() & state.readable
     usable = ok & jnp.isfinite(system.trace + loss + mean)
     ended = jnp.isin(
         state.outcome.status,
@@ -168,8 +154,8 @@ def levenberg_marquardt(
         source,
         system,
         objective,
-        lambda x: jnp.sqrt(squared_size(x) / nonzero(squared_size(params))),
-        {i: -(i not in sizes) * paced.momentum * x for i, x in last.items()},
+        lambda x: jnp.sqrt(squared_size(x) / nonzero(whole)),
+        -paced.momentum * last * source.spread({i: i not in sizes for i in gradient}),
         jnp.maximum(damping, system.least),
         jnp.maximum(least, system.least),
         jnp.where(fresh, 1 - paced.shortening, 1),
@@ -179,7 +165,7 @@ def levenberg_marquardt(
     status = jnp.where(ended, state.outcome.status, _status(found, loss))
     status = jnp.where(usable, status, diagnostics.NON_FINITE_DATA)
     momentum = jnp.minimum(MOMENTUM, _MOMENTUM_PER_REMAINDER * (1 - found.length))
-    step = _sharding.shard_like(found.step, last)
+    step = _sharding.shard_like(source.split(found.step), state.last_update)
     kept = {
         "last_update": step,
         "metric": sizes,
@@ -189,7 +175,7 @@ def levenberg_marquardt(
         "rule": state.with_damping(
             jnp.where(found.lowers, found.damping, damping)
         ).rule,
-        **objective.memory(step),
+        **objective.memory(found.step),
     }
     return step, _concluded(
         state,
@@ -239,11 +225,7 @@ def _moves(given: Leaves, own: Leaves) -> Leaves:
     return {i: (x != 0).any() & ((x != 0) | (own[i] == 0)) for i, x in given.items()}
 
 
-def _is_finite(x: Leaves) -> Array:
-    return jnp.stack([jnp.isfinite(y).all() for y in x.values()]).all()
-
-
-def _norm(x: Leaves) -> Array:
+def _norm(x: Array) -> Array:
     """The square of a gradient in physical units can overflow."""
     scaled = unit(x)
     return dot(x, scaled) / nonzero(safe_sqrt(dot(scaled, scaled)))

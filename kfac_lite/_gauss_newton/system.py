@@ -15,9 +15,8 @@ from jax import Array
 from jax.scipy.linalg import cho_solve
 
 from kfac_lite import _sharding, linalg
-from kfac_lite._gauss_newton import float64, gram, jacobian, rows
+from kfac_lite._gauss_newton import float64, gram, rows
 from kfac_lite._gauss_newton.rows import Rows
-from kfac_lite._tracing.parameters import Leaves
 from kfac_lite._tracing.subsample import scramble
 from kfac_lite.linalg._common import matmul, nonzero
 
@@ -27,7 +26,7 @@ _COPIES = 8
 class System:
     """``JᵀJ`` or ``J Jᵀ``, whichever is smaller.
 
-    Its methods take and return the model's own types, but for the `factor`.
+    Its methods take and return vectors of parameters, as `Rows.join` makes them.
 
     Args:
         scales: The diagonal of W, which is 0 for an entry that is frozen.
@@ -37,24 +36,21 @@ class System:
         least: The damping below which rounding takes its place.
     """
 
-    def __init__(self, source: Rows, scales: Leaves) -> None:
+    def __init__(self, source: Rows, scales: Array) -> None:
         self._rows, self._users_x64 = source, jax.enable_x64.value
         self._of_residuals = source.count <= rows.size(source.like)
-        self._build(_sharding.replicated(scales))
+        self._build(scales)
 
     @float64.enabled
-    def _build(self, scales: Leaves) -> None:
+    def _build(self, scales: Array) -> None:
         source = self._rows
         self._dtype = dtype = float64.solve_dtype(source.dtype)
-        self._scales = {i: x.astype(dtype) for i, x in scales.items()}
-        self._like = {
-            i: jax.ShapeDtypeStruct(x.shape, jnp.promote_types(x.dtype, dtype))
-            for i, x in source.like.items()
-        }
+        self._scales = scales.astype(dtype)
         self._shapes = {i: x.shape for i, x in source.layered.items()}
+        own = {i: x.real.astype(dtype) for i, x in source.split(scales).items()}
         self._parts = [
             dataclasses.replace(
-                x, scales={i: self._scales[i] for i in x.block.leaves}, dtype=dtype
+                x, scales={i: own[i] for i in x.block.leaves}, dtype=dtype
             )
             for x in source.parts
         ]
@@ -87,13 +83,13 @@ class System:
 
     @float64.enabled
     def solve(
-        self, factor: Array, damping: Array, gradient: Leaves, last: Leaves
-    ) -> Leaves:
+        self, factor: Array, damping: Array, gradient: Array, last: Array
+    ) -> Array:
         """Returns ``(JᵀJ + λ K)⁻¹ (gradient + λ K last)``."""
         return self._solve(_by_cholesky(factor), damping, gradient, last)
 
     @float64.enabled
-    def solve_singular(self, damping: Array, gradient: Leaves, last: Leaves) -> Leaves:
+    def solve_singular(self, damping: Array, gradient: Array, last: Array) -> Array:
         """The same by the pseudo-inverse, for when the factorisation has failed."""
         values, vectors = linalg.eigh(self._matrix)
         inverses = jnp.where(values > 0, 1 / nonzero(values + damping), 0)
@@ -104,7 +100,7 @@ class System:
         return self._solve(inverse, damping, gradient, last)
 
     @float64.enabled
-    def fit(self, factor: Array, residuals: Array) -> Leaves:
+    def fit(self, factor: Array, residuals: Array) -> Array:
         """Returns ``(JᵀJ + λ K)⁻¹ Jᵀ residuals``."""
         r, inverse = residuals.astype(self._dtype), _by_cholesky(factor)
         found = self._pull(inverse(r)) if self._of_residuals else inverse(self._pull(r))
@@ -137,12 +133,12 @@ class System:
         self,
         inverse: Callable[[Array], Array],
         damping: Array,
-        gradient: Leaves,
-        last: Leaves,
-    ) -> Leaves:
+        gradient: Array,
+        last: Array,
+    ) -> Array:
         # A small damping magnifies the gradient's rounding. So as much of the gradient
         # as can be is written as Jᵀ r, and the rest counts only if it is no rounding.
-        g, pulled, r = self._vector(gradient), self._pulled, self._residuals
+        g, pulled, r = gradient * self._scales, self._pulled, self._residuals
         share = jnp.sum(g * jnp.sign(pulled)) / nonzero(jnp.abs(pulled).sum())
         rounding = (
             16
@@ -152,47 +148,44 @@ class System:
         rest = g - share * pulled
         rest = jnp.where(jnp.linalg.norm(rest) < rounding * jnp.abs(share), 0, rest)
         damping = damping.astype(self._dtype)
-        rest = rest / damping + self._vector(last, inverse=True)
+        rest = rest / damping + last * (self._scales > 0) / nonzero(self._scales)
         if not self._of_residuals:
             return self._step(inverse(share * pulled + damping * rest))
         return self._step(self._pull(inverse(share * r - self._push(rest))) + rest)
 
-    def _vector(self, x: Leaves, like: Any = None, inverse: bool = False) -> Array:
-        """Returns ``W x`` or ``W⁻¹ x``, for these leaves or for all."""
+    def _step(self, x: Array) -> Array:
+        """Returns ``W x``, in the model's precision."""
+        return (x * self._scales).astype(self._rows.dtype)
 
-        def one(i: int) -> Array:
-            own, scale = _sharding.replicated(x[i]), self._scales[i]
-            return own * (scale > 0) / nonzero(scale) if inverse else own * scale
-
-        return jacobian.flatten([*map(one, like or self._like)])
-
-    def _step(self, x: Array, like: Any = None) -> Leaves:
-        """Returns ``W x`` in the model's types, over these leaves or over all."""
-        found = rows.leaves(x, {i: self._like[i] for i in like or self._like}).items()
-        return {
-            i: (y * self._scales[i]).astype(self._rows.like[i].dtype) for i, y in found
-        }
-
-    def _push(self, x: Array, like: Any = None) -> Array:
-        """Returns ``J W x``, for a vector over these leaves or over all."""
+    def _push(self, x: Array) -> Array:
+        """Returns ``J W x``."""
         if self._jacobian is not None:
             return matmul(self._jacobian, x)
         if self._has_only_layers:
             return jax.linear_transpose(self._pull, self._residuals)(x)[0]
-        step = self._step(x, like)
-        with jax.enable_x64(self._users_x64):
-            found = self._rows.push(step)
-        return found.astype(self._dtype)
+        return self._forward(x * self._scales, self._rows.like)
 
-    def _pull(self, r: Array, like: Any = None) -> Array:
+    def _pull(self, r: Array) -> Array:
+        """Returns ``W Jᵀ r``."""
         if self._jacobian is not None:
             return matmul(r, self._jacobian)
         if self._has_only_layers:
             return gram.pull(self._parts, self._shapes, r)
+        return self._backward(r, self._rows.like) * self._scales
+
+    def _forward(self, x: Array, like: Any) -> Array:
+        """Returns ``J x`` by running the model, for a vector over these leaves."""
+        step = rows.leaves(x, like)
+        with jax.enable_x64(self._users_x64):
+            found = self._rows.push(step)
+        return found.astype(self._dtype)
+
+    def _backward(self, r: Array, like: Any) -> Array:
+        """Is the transpose of `_forward`."""
         r = r.astype(self._rows.dtype)
         with jax.enable_x64(self._users_x64):
             found = self._rows.pull(r)
-        return self._vector(found, like)
+        return rows.vector(found, like).astype(self._dtype)
 
     @functools.cached_property
     def _has_only_layers(self) -> bool:
@@ -207,15 +200,15 @@ class System:
             and len(source.layered) == len(source.like)
         )
 
+    @property
+    def _plain_scales(self) -> Array:
+        return self._scales[rows.size(self._rows.layered) :][
+            : rows.size(self._rows.plain)
+        ]
+
     def _plain_jacobian(self) -> Array | None:
-        source = self._rows
-        if source.plain_rows is None:
-            return None
-        scales = {
-            i: self._scales[i] * (1 + 1j if x.dtype.kind == "c" else 1)
-            for i, x in source.plain.items()
-        }
-        return source.plain_rows * rows.vector(scales, scales)
+        columns = self._rows.plain_rows
+        return None if columns is None else columns * self._plain_scales
 
     def _small_jacobian(self) -> Array | None:
         """Returns J W if it is small, to spare `solve` its passes through the model."""
@@ -246,8 +239,10 @@ class System:
         if (columns := self._plain_jacobian()) is not None:
             total += gram.of_rows(columns)
         elif plain := source.plain:
+            squares = self._plain_scales**2
             total += source.for_each_unit(
-                lambda x: self._push(self._pull(x, plain), plain), source.count
+                lambda r: self._forward(squares * self._backward(r, plain), plain),
+                source.count,
             )
         if (q := source.shared) is not None:
             # The rows lack what passes through the shared sums, which lies along q. So
