@@ -339,8 +339,22 @@ def test_a_wide_network_needs_no_jacobian():
     )
 
 
+WAYS = "Auto", "Explicit", "shard_map", "pmap"
+
+
+def on_devices(way, step, x):
+    """Returns `step(x)`, with the examples shared among eight devices."""
+    if way == "pmap":
+        return kfac_lite.parallel.first(jax.pmap(step, "data")(x.reshape(8, -1, 3)))
+    mesh = arrangements.make_mesh(AxisType["Auto" if "map" in way else way])
+    if way == "shard_map":
+        step = jax.shard_map(step, mesh=mesh, in_specs=P("data"), out_specs=P())
+    with jax.set_mesh(mesh):
+        return jax.jit(step)(arrangements.put(x, mesh, P("data")))
+
+
 @pytest.mark.parametrize("examples", [8, 32])
-@pytest.mark.parametrize("way", ["Auto", "Explicit", "shard_map", "pmap"])
+@pytest.mark.parametrize("way", WAYS)
 def test_devices_share_the_rows_of_a_centred_model(way, examples):
     x, axis = normal(examples, 3), "data" if "map" in way else None
     params = parameters_of(network, x)
@@ -359,24 +373,31 @@ def test_devices_share_the_rows_of_a_centred_model(way, examples):
     def step(x):
         return tx.update(params, state, params, batch=x)[0]
 
-    state, mesh = (
-        tx.init(params),
-        arrangements.make_mesh(AxisType["Auto" if axis else way]),
-    )
-    if way == "pmap":
-        got = kfac_lite.parallel.first(jax.pmap(step, axis)(x.reshape(8, -1, 3)))
-    else:
-        step = (
-            jax.shard_map(step, mesh=mesh, in_specs=P("data"), out_specs=P())
-            if axis
-            else step
-        )
-        with jax.set_mesh(mesh):
-            got = jax.jit(step)(arrangements.put(x, mesh, P("data")))
+    state = tx.init(params)
+    got = on_devices(way, step, x)
     want = dense_step(
         lambda p: predict(p, x), lambda z: jnp.mean(z**2) / 2, params, params
     )
     assert_close(got, want, 1e-9)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_devices_share_the_search_and_find_one_devices_step(way):
+    x = normal(16, 3)
+    params = parameters_of(network, x) | {"gain": jnp.array(2.0)}
+
+    def loss_fn(p, x):
+        z = p["gain"] * network(p, x)[:, 0]
+        return losses.l2_loss(z, x[:, 0]).mean() + 0.1 * jnp.sum(p["b"] ** 2)
+
+    def step(axis):
+        tx = kfac_lite.gauss_newton(loss_fn, x[:1], axis_name=axis)
+        state, grads = tx.init(params), jax.grad(loss_fn)(params, x)
+        return lambda x: tx.update(grads, state, params, batch=x)
+
+    got, state = on_devices(way, step("data" if "map" in way else None), x)
+    want, alone = step(None)(x)
+    assert_close((got, state.damping), (want, alone.damping), 1e-8)
 
 
 MISTAKES = {

@@ -192,7 +192,9 @@ class _GaussNewton:
             for mark, x in zip(model.marks, quadratic.roots)
             if mark.likelihood is not GAUSSIAN
         ]
+        params = jax.tree.leaves(call.params)
         return step.Batch(
+            {i: jnp.asarray(params[i]) for i in trained.shapes},
             quadratic,
             Rows(trained, model, call, quadratic, axes),
             parallel.mean(penalties, axes),

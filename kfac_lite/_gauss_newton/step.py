@@ -38,12 +38,14 @@ class Batch(NamedTuple):
     """What a step knows of the loss.
 
     Attributes:
+        params: Unlike the model's inputs, these are known to be alike on all devices.
         penalties: The diagonal curvature of unmarked priors, if there are any.
         checksum: As in `Pace`.
         dispersion: Twice the loss that the noise in the labels is expected to cause,
             for the likelihoods that fix it. It does not fall as they are fitted.
     """
 
+    params: Leaves
     model: Quadratic
     rows: Rows
     penalties: Leaves
@@ -95,7 +97,7 @@ def levenberg_marquardt(
     loss, dtype = model.loss.astype(source.dtype), source.dtype
     own = model.gradient(gradient)
     moves = source.spread(_moves(gradient, own))
-    params = _sharding.replicated({i: model.inputs[i] for i in gradient})
+    params = _sharding.replicated(batch.params)
     given, last = source.join(gradient), source.join(state.last_update)
     excess = state.excess_slope, state.excess_curvature
     objective = Objective.of(
