@@ -153,6 +153,16 @@ def test_the_update_lowers_to_a_few_times_the_operations_of_muon(monkeypatch):
     assert ours < 4 * count(optax.contrib.muon(1e-2))
 
 
+def test_a_narrow_networks_half_precision_products_need_no_more_padding(monkeypatch):
+    monkeypatch.setattr(stacks, "_on_an_accelerator", lambda: True)
+    params = [(normal(20, 20), normal(20))] * 3
+    tx = kfac_lite.kfac(1e-2)
+    traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    found = re.findall(r"dot_general.*-> tensor<\d+x(\d+)x(\d+)xbf16>", text)
+    assert set(found) == {("24", "24")}
+
+
 def distinct_kernels(text):
     """Counts the fused computations that differ in more than their names."""
     bodies = dict(re.findall(r"\n(%[\w.-]+) [^\n]*\{\n(.*?)\n\}", text, re.S))

@@ -177,10 +177,11 @@ def _padded(*sides: Factor) -> Factor:
     """Returns a side that holds all of these. If they are split alike, so is it.
 
     Accelerators multiply matrices several times faster at multiples of 8, and a little
-    faster again at multiples of 32, which is worth a little more padding.
+    faster again at multiples of 32, which is worth a little more padding. Left to the
+    compiler, the padding would be a kernel of its own before every product.
     """
     side = max(sides, key=lambda x: x.size)
     if side.width and all(x.width == side.width for x in sides):
         return side._replace(size=side.pieces * side.width)
-    multiple = 32 if -side.size % 32 <= side.size // 15 else 8 if side.size >= 64 else 1
+    multiple = 32 if -side.size % 32 <= side.size // 15 else 8 if side.size > 8 else 1
     return side._replace(size=side.size + -side.size % multiple, width=None)
