@@ -17,6 +17,11 @@ class Lead(NamedTuple):
     times: float
     bound: str = ""
 
+    @property
+    def undecided(self) -> bool:
+        """Whether the rival stopped short of our score, in less time than we took."""
+        return self.bound == "over " and self.times < 1
+
     def __str__(self) -> str:
         digits = 2 if self.times < 3 else 1
         return f"{self.bound}{self.times:.{digits}f}"

@@ -72,17 +72,21 @@ def _summary(record: Record) -> Record:
 
 def _repaid(record: Record, peers: Sequence[str]) -> Any:
     """Returns the seconds of a run from which `kfac` is ahead of all these peers."""
-    rows, found = record["optimizers"], []
-    for name in peers:
-        if (lead := _leads.over(record, "kfac", [name])) is None:
-            continue
-        if "compile_seconds" not in rows[name]:
-            return None
-        if lead.times <= 1:
-            return "never"
-        later = rows["kfac"]["compile_seconds"] - rows[name]["compile_seconds"]
-        found.append(max(later, 0) / (1 - 1 / lead.times))
-    return f"{max(found):.0f}" if found else None
+    rows, each = (
+        record["optimizers"],
+        {x: _leads.over(record, "kfac", [x]) for x in peers},
+    )
+    leads = {name: lead for name, lead in each.items() if lead is not None}
+    if not leads or any("compile_seconds" not in rows[name] for name in leads):
+        return None
+    if behind := [lead for lead in leads.values() if lead.times <= 1]:
+        return "unknown" if all(lead.undecided for lead in behind) else "never"
+    ours = rows["kfac"]["compile_seconds"]
+    seconds = (
+        max(ours - rows[name]["compile_seconds"], 0) / (1 - 1 / lead.times)
+        for name, lead in leads.items()
+    )
+    return f"{max(seconds):.0f}"
 
 
 def race(record: Record) -> str:

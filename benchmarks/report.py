@@ -67,10 +67,8 @@ def draw_leads(panel: Any, races: dict[str, Any]) -> None:
         bars = {i + shift: lead for i, lead in enumerate(leads) if lead}
         widths = []
         for y, lead in bars.items():
-            # A rival that had not reached our score when it stopped has not won.
-            undecided = lead.bound == "over " and lead.times < 1
-            widths.append(0 if undecided else lead.times - 1)
-            text = "not reached" if undecided else lead
+            widths.append(0 if lead.undecided else lead.times - 1)
+            text = "not reached" if lead.undecided else lead
             panel.text(max(lead.times, 1), y, f" {text}", va="center", size=8)
         panel.barh(list(bars), widths, 0.42, left=1, label=label if bars else None)
     panel.axvline(1, color="black", linewidth=0.8)
