@@ -23,6 +23,7 @@ from benchmarks import (
     _runner,
     _search,
     _settings,
+    _tables,
     ablation,
     breakdown,
     compilation,
@@ -198,6 +199,16 @@ def test_a_lead_is_in_seconds_and_a_loss_shows_as_one():
     record = {"optimizers": {"kfac": ours, "adam": peer(0.04), "soap": peer(0.01)}}
     assert str(_leads.over(record, "kfac", ["adam"])) == "2.00"
     assert str(_leads.over(record, "kfac", ["adam", "soap"])) == "0.50"
+
+
+@pytest.mark.parametrize(
+    ("lead", "repaid"),
+    [((2.0, ""), "8"), ((0.5, ""), "never"), ((0.5, "over "), "unknown")],
+)
+def test_compiling_is_repaid_only_by_a_lead(lead, repaid, monkeypatch):
+    monkeypatch.setattr(_leads, "over", lambda *_: _leads.Lead(*lead))
+    rows = {"kfac": {"compile_seconds": 5}, "adam": {"compile_seconds": 1}}
+    assert _tables._repaid({"optimizers": rows}, ["adam"]) == repaid
 
 
 def command(module, folder, *extra):
