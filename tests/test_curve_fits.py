@@ -73,6 +73,12 @@ CURVES = {
         [0.0056, 6181, 345],
         [2, 4e5, 2.5e4],
     ),
+    "logistic growth, from a small amplitude": (
+        lambda b, t: b[0] / (1 + jnp.exp(-b[1] * (t - b[2]))),
+        100 * LINE,
+        [8e4, 0.2, 45],
+        [1e3, 1, 30],
+    ),
 }
 
 
@@ -102,6 +108,14 @@ def test_a_curve_in_physical_units_has_scipys_fit_and_errors(name):
     np.testing.assert_allclose(variances, np.sum(inverse**2, 1), rtol=1e-4)
     logdet = -np.linalg.slogdet(inverse @ inverse.T)[1]
     assert curvature.logdet(0.0) == pytest.approx(logdet, abs=1e-3)
+
+
+@pytest.mark.parametrize("start", [-3.0, 0.0, 1e-30])
+def test_the_limit_on_a_step_keeps_no_parameter_from_crossing_or_leaving_zero(start):
+    def loss_fn(b, _):
+        return losses.l2_loss(jnp.sinh(b * LINE), np.sinh(2 * LINE)).sum()
+
+    assert fit(loss_fn, start, steps=20)[0] == pytest.approx(2)
 
 
 def test_a_parameters_unit_changes_no_step():

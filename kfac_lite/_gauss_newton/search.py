@@ -58,13 +58,15 @@ def search(
     damping: Array,
     least: Array,
     longest: Array,
+    radius: Array,
     skipped: Array,
 ) -> Found:
     """Searches along ``-t v - t² a / 2``, for t up to `longest`.
 
     v is the damped Gauss-Newton direction nearest to `momentum`. The geodesic
     acceleration a (Transtrum and Sethna, 2012) bends it, to cancel the residuals'
-    second derivative along v.
+    second derivative along v. The `relative_size` of t v is at most `radius`, unless
+    the residuals are linear along v, or rounding hides every such step.
     """
     gradient, dtype = objective.gradient, damping.dtype
     lengths, factors = jnp.array([*_FACTORS.items()], dtype).T
@@ -83,11 +85,9 @@ def search(
         moved = rows.map(lambda t: rows.after(t * v)[1], differences)
         second = moved.sum(0) / _DIFFERENCE**2
         a = system.fit(factor, jnp.where(jnp.isfinite(second).all(), second, 0))
-        promise, reach = dot(gradient, v) / 2, relative_size(v)
+        promise, reach, turn = dot(gradient, v) / 2, relative_size(v), relative_size(a)
         # A bend that is larger than the step itself could lead to another valley.
-        bends = jnp.where(
-            curved * relative_size(a) < _MOST_BEND * lengths * reach, curved, 0
-        )
+        bends = jnp.where(curved * turn < _MOST_BEND * lengths * reach, curved, 0)
 
         def along(t: Array, bend: Array) -> Array:
             return -(t * v + bend * a)
@@ -98,7 +98,9 @@ def search(
             return jnp.stack([loss, objective.change(step, loss)])
 
         losses, changes = rows.map(judge, jnp.stack([lengths, bends], 1)).T
-        changes = jnp.where(jnp.isfinite(changes), changes - changes[-1], jnp.inf)[:-1]
+        free = old.probed | (turn <= jnp.finfo(dtype).eps ** 0.5 * reach)
+        allowed = jnp.isfinite(changes) & (free | (lengths * reach <= radius))
+        changes = jnp.where(allowed, changes - changes[-1], jnp.inf)[:-1]
         best = changes[:-1].argmin()
         taken = jnp.where(
             (lengths[best] > longest) & (changes[-1] < 0), len(changes) - 1, best

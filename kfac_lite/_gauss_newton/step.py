@@ -112,6 +112,11 @@ def levenberg_marquardt(
     def squared_size(x: Array) -> Array:
         return dot(roots * x, roots * x)
 
+    whole = squared_size(source.join(params))
+
+    def relative_size(x: Array) -> Array:
+        return jnp.sqrt(squared_size(x) / nonzero(whole))
+
     # The damping starts at the mean eigenvalue. Where the loss has no curvature, it
     # starts where a step would take the loss to about zero.
     trace = (source.join(squares) / roots / roots).sum()
@@ -127,7 +132,6 @@ def levenberg_marquardt(
     paced = optax.tree.where(fresh, state.pace.observe(state.step, *levels), state.pace)
     noise = 2 * jnp.abs(loss) * (1 - paced.smooth)
     noise = jnp.maximum(noise, batch.dispersion) / source.count
-    whole = squared_size(source.join(params))
     for_noise = paced.least_damping(noise, whole / len(given))
     least = jnp.maximum(least, fresh * for_noise).astype(dtype)
     damping = jnp.maximum(jnp.where(state.damping > 0, state.damping, mean), least)
@@ -141,6 +145,11 @@ def levenberg_marquardt(
         lambda: (system.roughness() < pace.SMOOTH).astype(paced.smooth.dtype),
         lambda: paced.smooth,
     )
+
+    # While an amplitude is far too small, a rate or a position has almost no effect. A
+    # free step would throw it to where it has none at all, and the fit would end there.
+    is_curve = len(sizes) == len(gradient)
+    radius = jnp.where(is_curve & (whole > 0), 1 + relative_size(last), jnp.inf)
 
     # A fit that has ended, and has not been changed since, is not searched again.
     norm, ok = _norm(given), jnp.isfinite(given).all() & state.readable
@@ -156,11 +165,12 @@ def levenberg_marquardt(
         source,
         system,
         objective,
-        lambda x: jnp.sqrt(squared_size(x) / nonzero(whole)),
+        relative_size,
         -paced.momentum * last * source.spread({i: i not in sizes for i in gradient}),
         jnp.maximum(damping, system.least),
         jnp.maximum(least, system.least),
         jnp.where(fresh, 1 - paced.shortening, 1),
+        radius,
         ~usable | ended,
     )
 

@@ -19,7 +19,8 @@ _STATUSES = {
     "from other parameters or change the model.",
     "limited by rounding": "No step lowers the loss, although its gradient says that "
     "one should. Use float64, tighten the tolerances of any solver inside the loss, "
-    "and check that the gradient is that of `loss_fn`.",
+    "check that the gradient is that of `loss_fn`, and look for parameters that the "
+    "data cannot tell apart.",
     "non-finite data": "The loss, its gradient or its curvature is NaN or infinite. "
     "Look for such values in the batch, and for a start outside the model's domain.",
 }
