@@ -4,6 +4,7 @@ If the loss's Hessian in one prediction z is ``B Bᵀ``, then a unit Gaussian on
 with B held fixed, has the same Gauss-Newton matrix. So that is what gets marked.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,18 @@ from kfac_lite.linalg._common import usual_promotion
 
 # For each function that has been checked, by its jaxpr: whether it mixes predictions.
 _MIXES: dict[str, bool] = {}
+# A robust loss has next to no curvature far from its target. An optimizer may ask for
+# at least this share of the weight that reweighted least squares would give it. All of
+# that weight would slow the last steps, which are otherwise Newton's.
+SECANT_SHARE = 0.1
+
+
+def kfac_lite_reweights() -> Array:
+    """Returns False. An optimizer asks for reweighting by replacing it with True."""
+    return jnp.array(False)
+
+
+REWEIGHTS = kfac_lite_reweights.__name__
 
 
 class Vectors:
@@ -68,6 +81,11 @@ def mark(
         curvature = _hessians(each, fixed)
     else:
         curvature = _checked(metric(predictions, *targets), predictions, vectors)
+    if vectors.size == 1:
+        curvature = curvature.reshape(z.shape)
+        least = SECANT_SHARE * jax.jit(functools.partial(_secants, each))(fixed)
+        least = jnp.where(jax.jit(kfac_lite_reweights)(), least, 0)
+        curvature = jnp.maximum(curvature, least)
     # A masked prediction may hold anything, and has no weight in the loss.
     curvature = jax.lax.stop_gradient(curvature).astype(z.dtype)
     curvature = jnp.where(jnp.isfinite(curvature), curvature, 0)
@@ -111,6 +129,22 @@ def _hessians(each: Callable[[Array], Array], z: Array) -> Array:
         return product(jnp.ones_like(z))
     units = jnp.eye(z.shape[-1], dtype=z.dtype)
     return jax.vmap(lambda unit: product(jnp.zeros_like(z) + unit), out_axes=-1)(units)
+
+
+def _secants(each: Callable[[Array], Array], z: Array) -> Array:
+    """Returns each slope, over the distance downhill to where that slope ends.
+
+    The distance is found to within a factor of two, by bisecting its exponent.
+    """
+    slope = jax.jit(jax.grad(lambda z: each(z).sum()))
+    first = slope(z)
+    uphill, distance = jnp.sign(first).conj(), jnp.ones_like(z.real)
+    for exponent in (32, 16, 8, 4, 2, 1, 0.5):
+        goes_on = (slope(z - distance * uphill) * uphill).real > 0
+        distance *= jnp.where(goes_on, 2.0**exponent, 2.0**-exponent)
+    # A prediction that lies on a kink would have an endless weight, and never move.
+    rounding = jnp.maximum(2 * jnp.finfo(z.dtype).eps * jnp.abs(z), 2.0**-63)
+    return jnp.where(distance > rounding, jnp.abs(first) / distance, 0)
 
 
 def _checked(metric: Any, predictions: Any, vectors: Vectors) -> Array:

@@ -170,6 +170,40 @@ def test_a_robust_loss_that_starts_with_no_curvature(name):
     assert report.status == "converged"
 
 
+def correlated():
+    x = normal(200, 12) @ normal(12, 12, seed=1)
+    return x, 1000 * x @ normal(12, seed=2) + 30 * normal(200, seed=3)
+
+
+@pytest.mark.parametrize("each", [losses.huber_loss, losses.log_cosh])
+def test_a_robust_loss_whose_labels_are_far_larger_than_its_scale(each):
+    x, y = correlated()
+
+    def loss_fn(w, _):
+        return each(x @ w, y).mean()
+
+    _, report = fit(loss_fn, jnp.zeros(12), steps=25)
+    near = np.linalg.lstsq(x, y)[0]
+    want = scipy.optimize.minimize(
+        jax.jit(jax.value_and_grad(loss_fn)), near, ((),), jac=True, tol=1e-12
+    )
+    assert report.loss == pytest.approx(want.fun, rel=1e-5)
+
+
+@pytest.mark.parametrize("on_their_kinks", [0, 20])
+def test_least_absolute_deviations_match_a_linear_program(on_their_kinks):
+    x, y = correlated()
+    y = y * (np.arange(200) >= on_their_kinks)
+
+    def loss_fn(w, _):
+        return losses.custom(jnp.abs, x @ w - y).sum()
+
+    parts = np.hstack([x, np.eye(200), -np.eye(200)])
+    costs, bounds = np.arange(412) >= 12, [(None, None)] * 12 + [(0, None)] * 400
+    want = scipy.optimize.linprog(costs, A_eq=parts, b_eq=y, bounds=bounds)
+    assert fit(loss_fn, jnp.zeros(12))[1].loss == pytest.approx(want.fun, rel=1e-4)
+
+
 def network(p, x):
     for w, b in p[:-1]:
         x = jnp.tanh(x @ w + b)

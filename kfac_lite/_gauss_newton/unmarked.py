@@ -6,6 +6,8 @@ from Optax. They are found by walking back from the loss, through sums and the l
 - A square of a parameter's own entries adds to the diagonal.
 - Any other square is marked, as if it were `losses.squared_error`.
 - What is left has its Hessian taken, if the parameters are few.
+
+The marks of `losses.custom` are also told to reweight, for the sake of robust losses.
 """
 
 import dataclasses
@@ -14,10 +16,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
 from kfac_lite import linalg
+from kfac_lite._custom_likelihood import REWEIGHTS
 from kfac_lite._gauss_newton import jacobian
 from kfac_lite._likelihoods import GAUSSIAN
 from kfac_lite._tracing import jaxprs
@@ -71,6 +75,7 @@ class Terms:
         count = len(jaxprs.unpack(model.jaxpr)[0].invars)
         self._inputs = [_Value(varies=i in owned, separable=True) for i in range(count)]
         self._program: list[Sequence[_Value]] = []
+        self._reweights = False
         (self._loss,) = self._open(model.jaxpr, self._inputs)
         # Each square with the value that it squares, and whether any term is neither.
         self._squares: dict[_Value, _Value] = {}
@@ -90,7 +95,7 @@ class Terms:
             <= MOST_FOR_A_HESSIAN
         )
         squares = {x: root for x, root in self._squares.items() if not root.separable}
-        if not squares and not (few and self._has_others):
+        if not (squares or self._reweights or (few and self._has_others)):
             return None
 
         def with_mark(value: _Value, x: Array, known: Any) -> Array:
@@ -176,7 +181,9 @@ class Terms:
 
         for eqn in jaxpr.eqns:
             operands = [*map(read, eqn.invars)]
-            if jaxprs.kind(eqn) == "jit" and not mark_of(eqn):
+            if eqn.params.get("name") == REWEIGHTS:
+                outputs, self._reweights = [_Value(constant=np.True_)], True
+            elif jaxprs.kind(eqn) == "jit" and not mark_of(eqn):
                 outputs = self._open(jaxprs.called(eqn), operands)
             else:
                 outputs = [_result(eqn, operands, var) for var in eqn.outvars]
