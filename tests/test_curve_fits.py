@@ -118,6 +118,30 @@ def test_the_limit_on_a_step_keeps_no_parameter_from_crossing_or_leaving_zero(st
     assert fit(loss_fn, start, steps=20)[0] == pytest.approx(2)
 
 
+def test_many_curves_that_share_a_parameter_start_from_ones():
+    s, heights = 10 * LINE, np.linspace(2, 100, 40)[:, None]
+
+    def loss_fn(b, _):
+        return losses.l2_loss(
+            b[1:, None] * s / (b[0] + s), heights * s / (0.5 + s)
+        ).sum()
+
+    np.testing.assert_allclose(fit(loss_fn, jnp.ones(41))[0], np.append(0.5, heights))
+
+
+def test_a_prior_that_settles_what_the_data_cannot_has_converged():
+    """Only the prior tells the groups' offsets from the intercept."""
+    groups, t = np.random.default_rng(0).integers(30, size=40), 10 * LINE
+    y = 5 * normal(30)[groups] + t + normal(40, seed=1)
+
+    def loss_fn(p, _):
+        fitted = p[0][groups] + p[1] * t + p[2]
+        return losses.l2_loss(fitted, y).sum() + 0.02 * jnp.sum(p[0] ** 2)
+
+    got, report = fit(loss_fn, (jnp.zeros(30), 0.0, 0.0))
+    assert abs(got[0].mean()) < 1e-4 and report.status == "converged"
+
+
 def test_a_parameters_unit_changes_no_step():
     (curve, x, _, start), y = (
         CURVES["a decay in seconds"],

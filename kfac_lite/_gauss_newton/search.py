@@ -12,6 +12,7 @@ from kfac_lite._curvature.objective import Objective
 from kfac_lite._curvature.quadratic import dot
 from kfac_lite._gauss_newton.rows import Rows
 from kfac_lite._gauss_newton.system import System
+from kfac_lite.linalg._common import nonzero
 
 # These lengths are tried along the step, and the best says what to multiply the damping
 # by. Short steps at a low damping fit the hard directions while the loss is still
@@ -53,6 +54,7 @@ def search(
     rows: Rows,
     system: System,
     objective: Objective,
+    lacking: Array,
     relative_size: Callable[[Array], Array],
     momentum: Array,
     damping: Array,
@@ -67,6 +69,8 @@ def search(
     acceleration a (Transtrum and Sethna, 2012) bends it, to cancel the residuals'
     second derivative along v. The `relative_size` of t v is at most `radius`, unless
     the residuals are linear along v, or rounding hides every such step.
+
+    `system` holds the diagonal curvature `lacking` as a part of the first `damping`.
     """
     gradient, dtype = objective.gradient, damping.dtype
     lengths, factors = jnp.array([*_FACTORS.items()], dtype).T
@@ -119,6 +123,9 @@ def search(
         # A damping that has just failed is not tried again on the very next step.
         change = jnp.maximum(factors[best], old.tries > 0)
         after = old.damping * jnp.where(lowers & ~hidden, change, 10)
+        # Less damping has less of that curvature too, and so promises too much.
+        lost = jnp.maximum(1 - old.damping / damping, 0) * dot(v, lacking * v) / 2
+        promise /= 1 + lost / nonzero(jnp.abs(promise))
         return Found(
             step=jnp.where(lowers, along(lengths[taken], bends[taken]), old.step),
             loss=jnp.where(lowers, losses[taken], old.loss),

@@ -1,5 +1,6 @@
 """One step of `gauss_newton`: with its own damping and length, or SPRING's."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -109,13 +110,13 @@ def levenberg_marquardt(
     sizes = metric.column_sizes([*before], squares, before, params, slopes, loss)
     roots = source.spread(metric.roots(sizes, squares))
 
-    def squared_size(x: Array) -> Array:
-        return dot(roots * x, roots * x)
-
-    whole = squared_size(source.join(params))
+    # Each parameter of a curve has a role of its own, so the largest change counts.
+    is_curve = len(sizes) == len(gradient)
+    norm_of = functools.partial(jnp.linalg.norm, ord=jnp.inf if is_curve else 2)
+    here = roots * source.join(params)
 
     def relative_size(x: Array) -> Array:
-        return jnp.sqrt(squared_size(x) / nonzero(whole))
+        return norm_of(roots * x) / nonzero(norm_of(here))
 
     # The damping starts at the mean eigenvalue. Where the loss has no curvature, it
     # starts where a step would take the loss to about zero.
@@ -132,7 +133,7 @@ def levenberg_marquardt(
     paced = optax.tree.where(fresh, state.pace.observe(state.step, *levels), state.pace)
     noise = 2 * jnp.abs(loss) * (1 - paced.smooth)
     noise = jnp.maximum(noise, batch.dispersion) / source.count
-    for_noise = paced.least_damping(noise, whole / len(given))
+    for_noise = paced.least_damping(noise, dot(here, here) / len(given))
     least = jnp.maximum(least, fresh * for_noise).astype(dtype)
     damping = jnp.maximum(jnp.where(state.damping > 0, state.damping, mean), least)
 
@@ -148,8 +149,7 @@ def levenberg_marquardt(
 
     # While an amplitude is far too small, a rate or a position has almost no effect. A
     # free step would throw it to where it has none at all, and the fit would end there.
-    is_curve = len(sizes) == len(gradient)
-    radius = jnp.where(is_curve & (whole > 0), 1 + relative_size(last), jnp.inf)
+    radius = jnp.where(is_curve & here.any(), 1 + relative_size(last), jnp.inf)
 
     # A fit that has ended, and has not been changed since, is not searched again.
     norm, ok = _norm(given), jnp.isfinite(given).all() & state.readable
@@ -165,6 +165,7 @@ def levenberg_marquardt(
         source,
         system,
         objective,
+        lacking,
         relative_size,
         -paced.momentum * last * source.spread({i: i not in sizes for i in gradient}),
         jnp.maximum(damping, system.least),
