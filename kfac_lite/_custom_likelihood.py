@@ -81,11 +81,12 @@ def mark(
         curvature = _hessians(each, fixed)
     else:
         curvature = _checked(metric(predictions, *targets), predictions, vectors)
-    if vectors.size == 1:
+    # An optimizer can ask only within a traced program, so eager calls skip the search.
+    asked = jax.jit(kfac_lite_reweights)()
+    if vectors.size == 1 and isinstance(asked, jax.core.Tracer):
         curvature = curvature.reshape(z.shape)
         least = SECANT_SHARE * jax.jit(functools.partial(_secants, each))(fixed)
-        least = jnp.where(jax.jit(kfac_lite_reweights)(), least, 0)
-        curvature = jnp.maximum(curvature, least)
+        curvature = jnp.maximum(curvature, jnp.where(asked, least, 0))
     # A masked prediction may hold anything, and has no weight in the loss.
     curvature = jax.lax.stop_gradient(curvature).astype(z.dtype)
     curvature = jnp.where(jnp.isfinite(curvature), curvature, 0)
