@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.linalg
 import toys
 from jax import lax
 from jax.sharding import AxisType
@@ -15,7 +16,8 @@ from toys import assert_close, normal
 
 import kfac_lite
 from kfac_lite import losses
-from kfac_lite._gauss_newton import gram, jacobian, rows
+from kfac_lite._gauss_newton import gram, jacobian, rows, whitening
+from kfac_lite._gauss_newton import step as steps
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -157,6 +159,75 @@ def test_a_small_jacobian_gives_the_same_step(name, examples, monkeypatch):
     assert_close(got, want, 1e-9)
 
 
+@pytest.fixture
+def whitened(monkeypatch):
+    """Gives K-FAC's metric to the step with a rate, which is a plain solve."""
+    monkeypatch.setattr(whitening, "_RESIDUALS_PER_COLUMN", 0)
+    monkeypatch.setattr(steps, "Request", lambda: whitening.Request(range(9), 0.2))
+
+
+@pytest.mark.parametrize(
+    ("examples", "factored", "masked"),
+    [(5, True, False), (5, False, True), (50, False, False)],
+)
+def test_the_metric_is_each_layers_kronecker_product(
+    examples, factored, masked, whitened, monkeypatch
+):
+    monkeypatch.setattr(gram.Part, "factored", factored)
+    x = normal(examples, 3)
+    params = parameters_of(network, x)
+    matrix = toys.dense_ggn(lambda p: network(p, x), squares, params)
+
+    def kronecker(entries, shape):
+        block = matrix[np.ix_(entries, entries)].reshape(shape * 2)
+        a, g = np.einsum("iojo->ij", block), np.einsum("ioip->op", block)
+        return np.kron(
+            *(0.8 * f / f.diagonal().mean() + 0.2 * np.eye(len(f)) for f in (a, g))
+        )
+
+    # The leaves are b, v and w. A layer with a masked entry keeps the identity.
+    first, second = np.r_[12:24, :4], np.r_[4:12]
+    metric = scipy.linalg.block_diag(
+        kronecker(first, (4, 4)), np.eye(8) if masked else kronecker(second, (4, 2))
+    )
+    order = np.argsort(np.r_[first, second])
+    moving = np.flatnonzero((np.arange(24) != 4) | (not masked))
+    metric = 0.01 * metric[np.ix_(order[moving], order[moving])]
+    grads = params | {"v": params["v"].at[0, 0].multiply(not masked)}
+
+    tx = kfac_lite.gauss_newton(
+        lambda p, x: squares(network(p, x)),
+        x,
+        learning_rate=1.0,
+        damping=0.01,
+        momentum=0.5,
+    )
+    state, want, update = tx.init(params), np.zeros(24), jax.jit(tx.update)
+    for _ in range(2):
+        got, state = update(grads, state, params, batch=x)
+        want[moving] = np.linalg.solve(
+            matrix[np.ix_(moving, moving)] + metric,
+            0.5 * metric @ want[moving] - toys.flat(grads)[moving],
+        )
+        assert_close(got, want, 1e-9)
+
+
+@pytest.mark.parametrize("examples", [3, 50])
+@pytest.mark.parametrize("name", ["scans", "batch norm", "complex parts"])
+def test_an_undamped_step_is_exact_in_the_metric_too(name, examples, whitened):
+    predict, x = MODELS[name][0], normal(examples, 3)
+    params = parameters_of(predict, x)
+    matrix = toys.dense_ggn(lambda p: predict(p, x), squares, params)
+
+    def loss_fn(p, x):
+        return squares(predict(p, x))
+
+    grads = jax.jit(jax.grad(loss_fn))(params, x)
+    tx = kfac_lite.gauss_newton(loss_fn, x, learning_rate=1.0, damping=1e-10)
+    got = jax.jit(tx.update)(grads, tx.init(params), params, batch=x)[0]
+    assert_close(-matrix @ toys.flat(got), grads, 1e-4)
+
+
 def test_repeats_of_a_forward_pass_share_their_places(monkeypatch):
     """Burgers' equation runs the first layer seven times, on four different inputs."""
     x, seen, original = normal(3, 3), {}, gram.jacobian_of
@@ -257,6 +328,27 @@ def test_without_a_rate_the_loss_never_rises_and_ends_at_rounding():
         params, state = step(params, state, x)
         history.append(float(jax.jit(regression)(params, x)))
     assert np.all(np.diff(history) < 1e-30) and history[-1] < 1e-25
+
+
+def test_the_metric_is_for_fresh_batches_alone(monkeypatch):
+    x = normal(60, 64, 3)
+    start = {"w": normal(3, 7) / 2, "b": normal(7) / 2, "v": normal(7, 2) / 2}
+
+    def fits(least_identity):
+        monkeypatch.setattr(steps, "_LEAST_IDENTITY", least_identity)
+        tx = kfac_lite.gauss_newton(regression, x[0])
+        step = toys.make_step(tx, regression)
+
+        @jax.jit
+        def fit(x):
+            carry = start, tx.init(start)
+            return lax.scan(lambda c, x: (step(*c, x), None), carry, x)[0][0]
+
+        return toys.flat(fit(x)), toys.flat(fit(x[np.zeros(60, int)]))
+
+    (fresh, fixed), (plain_fresh, plain_fixed) = fits(0.1), fits(1)
+    assert np.array_equal(fixed, plain_fixed)
+    assert np.abs(fresh - plain_fresh).max() > 0.01
 
 
 @pytest.mark.parametrize(
@@ -382,7 +474,8 @@ def test_devices_share_the_rows_of_a_centred_model(way, examples):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_devices_share_the_search_and_find_one_devices_step(way):
+def test_devices_share_the_search_and_find_one_devices_step(way, monkeypatch):
+    monkeypatch.setattr(whitening, "_RESIDUALS_PER_COLUMN", 0)
     x = normal(16, 3)
     params = parameters_of(network, x) | {"gain": jnp.array(2.0)}
 
@@ -393,6 +486,9 @@ def test_devices_share_the_search_and_find_one_devices_step(way):
     def step(axis):
         tx = kfac_lite.gauss_newton(loss_fn, x[:1], axis_name=axis)
         state, grads = tx.init(params), jax.grad(loss_fn)(params, x)
+        # After another batch with smooth residuals, the last layer is whitened.
+        pace = state.pace._replace(checksum=jnp.uint32(2), smooth=jnp.ones(()))
+        state = state._replace(pace=pace)
         return lambda x: tx.update(grads, state, params, batch=x)
 
     got, state = on_devices(way, step("data" if "map" in way else None), x)

@@ -1,8 +1,8 @@
 """Chooses the metric K in which the step is damped: ``(JᵀJ + λ K)⁻¹ g``.
 
-K is diagonal. A network's weights share one scale, so for them it is the identity. Any
-other parameter may have a unit of its own, and is damped in proportion to its own
-curvature, as in Marquardt (1963). Its unit then changes no step.
+A network's weights share one scale, so for them K is the identity, unless `whitening`
+changes that. Any other parameter may have a unit of its own, and is damped in
+proportion to its own curvature, as in Marquardt (1963). Its unit then changes no step.
 """
 
 import math

@@ -45,7 +45,7 @@ class Pace(NamedTuple):
         gain: The recent steps' mean relative gain, each on the batch after its own.
         level, seen: The sum and the number of the losses' logarithms in this window.
         last_level: Their mean in the last window, or 0 before the first has ended.
-        smooth: 1 if the residuals were no noise when that window ended, or else 0.
+        smooth: 1 if the residuals were no noise when this window began, or else 0.
     """
 
     checksum: Array

@@ -16,6 +16,7 @@ from kfac_lite._gauss_newton.rows import Rows
 from kfac_lite._gauss_newton.search import Found, search
 from kfac_lite._gauss_newton.state import GaussNewtonState, Outcome
 from kfac_lite._gauss_newton.system import System
+from kfac_lite._gauss_newton.whitening import Request
 from kfac_lite._tracing.parameters import Leaves
 from kfac_lite._transformation import diagnostics
 from kfac_lite._transformation.state import saturating_add
@@ -24,6 +25,10 @@ from kfac_lite.linalg._common import nonzero, safe_sqrt
 # A network's next direction is the one nearest to this much of the last. After a long
 # step it is less, since little of the last direction is then left to take.
 MOMENTUM, _MOMENTUM_PER_REMAINDER = 0.9, 1.3
+# A step that is shorter than this went too far, and so hands on less of its direction.
+_SHORT = 0.25
+# K-FAC's factors are at least this share of the identity.
+_LEAST_IDENTITY = 0.1
 
 
 class Hyperparameters(NamedTuple):
@@ -59,7 +64,8 @@ def spring(
 ) -> tuple[Leaves, GaussNewtonState]:
     """Here and below, the state's `last_update` and `metric` are by position."""
     model, source = batch.model, batch.rows
-    system = System(source, source.spread(_moves(gradient, model.gradient(gradient))))
+    moves = source.spread(_moves(gradient, model.gradient(gradient)))
+    system = System(source, moves, Request())
     damping = jnp.asarray(hyper.damping, source.dtype)
     given, last = source.join(gradient), source.join(state.last_update)
     last *= jnp.asarray(0 if hyper.momentum is None else hyper.momentum, last.dtype)
@@ -137,12 +143,23 @@ def levenberg_marquardt(
     least = jnp.maximum(least, fresh * for_noise).astype(dtype)
     damping = jnp.maximum(jnp.where(state.damping > 0, state.damping, mean), least)
 
+    # Momentum, short steps and K-FAC's metric are all for slow progress. They give way
+    # to the plain step, as far as recent steps have each gained on the next batch.
+    quick = fresh * paced.gain.clip(0, 1)
+    longest = jnp.where(fresh, jnp.maximum(1 - paced.shortening, quick), 1)
+    of_last = paced.momentum * (1 - quick)
+    # That metric would fit noise, or a fixed batch, with a rougher function. So it is
+    # only for fresh batches, and leaves no direction with under the least damping.
+    identity = jnp.maximum(quick, jnp.sqrt(least / damping))
+    identity = jnp.where(fresh, identity.clip(_LEAST_IDENTITY, 1), 1)
+
     # The diagonal curvature that the Jacobian lacks joins the damping, in the metric.
     lacking = source.spread({i: batch.penalties.get(i, 0) for i in gradient})
     lacking += objective.excess_curvature
-    system = System(source, moves / jnp.hypot(roots, safe_sqrt(lacking / damping)))
+    scales = moves / jnp.hypot(roots, safe_sqrt(lacking / damping))
+    system = System(source, scales, Request(gradient.keys() - sizes, identity))
     smooth = jax.lax.cond(
-        fresh & (paced.seen == 0),
+        fresh & (paced.seen == 1),
         lambda: (system.roughness() < pace.SMOOTH).astype(paced.smooth.dtype),
         lambda: paced.smooth,
     )
@@ -167,10 +184,10 @@ def levenberg_marquardt(
         objective,
         lacking,
         relative_size,
-        -paced.momentum * last * source.spread({i: i not in sizes for i in gradient}),
+        -of_last * last * source.spread({i: i not in sizes for i in gradient}),
         jnp.maximum(damping, system.least),
         jnp.maximum(least, system.least),
-        jnp.where(fresh, 1 - paced.shortening, 1),
+        longest,
         radius,
         ~usable | ended,
     )
@@ -178,12 +195,13 @@ def levenberg_marquardt(
     status = jnp.where(ended, state.outcome.status, _status(found, loss))
     status = jnp.where(usable, status, diagnostics.NON_FINITE_DATA)
     momentum = jnp.minimum(MOMENTUM, _MOMENTUM_PER_REMAINDER * (1 - found.length))
+    momentum /= jnp.maximum(found.length, _SHORT)
     step = _sharding.shard_like(source.split(found.step), state.last_update)
     kept = {
         "last_update": step,
         "metric": sizes,
         "pace": paced._replace(
-            checksum=batch.checksum, momentum=momentum / found.length, smooth=smooth
+            checksum=batch.checksum, momentum=momentum, smooth=smooth
         ),
         "rule": state.with_damping(
             jnp.where(found.lowers, found.damping, damping)

@@ -1,7 +1,7 @@
 """The damped Gauss-Newton system of one batch, solved where it is smaller.
 
 With J for the Jacobian of the residuals, ``(JᵀJ + λ)⁻¹ Jᵀ r = Jᵀ (J Jᵀ + λ)⁻¹ r``. A
-diagonal metric ``K = W⁻²`` takes the place of the identity by putting ``J W`` for J.
+metric ``K = (W Wᵀ)⁻¹`` takes the place of the identity by putting ``J W`` for J.
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from jax.scipy.linalg import cho_solve
 from kfac_lite import _sharding, linalg
 from kfac_lite._gauss_newton import float64, gram, rows
 from kfac_lite._gauss_newton.rows import Rows
+from kfac_lite._gauss_newton.whitening import Request, whiten
 from kfac_lite._tracing.subsample import scramble
 from kfac_lite.linalg._common import matmul, nonzero
 
@@ -29,31 +30,33 @@ class System:
     Its methods take and return vectors of parameters, as `Rows.join` makes them.
 
     Args:
-        scales: The diagonal of W, which is 0 for an entry that is frozen.
+        scales, request: W is the diagonal `scales`, times the whitening requested. An
+            entry that is frozen has a scale of 0.
 
     Attributes:
         trace: That of the matrix.
         least: The damping below which rounding takes its place.
     """
 
-    def __init__(self, source: Rows, scales: Array) -> None:
+    def __init__(self, source: Rows, scales: Array, request: Request) -> None:
         self._rows, self._users_x64 = source, jax.enable_x64.value
         self._of_residuals = source.count <= rows.size(source.like)
-        self._build(scales)
+        self._build(scales, request)
 
     @float64.enabled
-    def _build(self, scales: Array) -> None:
+    def _build(self, scales: Array, request: Request) -> None:
         source = self._rows
         self._dtype = dtype = float64.solve_dtype(source.dtype)
         self._scales = scales.astype(dtype)
         self._shapes = {i: x.shape for i, x in source.layered.items()}
         own = {i: x.real.astype(dtype) for i, x in source.split(scales).items()}
-        self._parts = [
+        parts = [
             dataclasses.replace(
                 x, scales={i: own[i] for i in x.block.leaves}, dtype=dtype
             )
             for x in source.parts
         ]
+        self._parts, self._whitening = whiten(source, parts, self._scales, request)
         self._jacobian: Array | None = None
         self._jacobian = j = self._small_jacobian()
         if j is not None:
@@ -138,24 +141,26 @@ class System:
     ) -> Array:
         # A small damping magnifies the gradient's rounding. So as much of the gradient
         # as can be is written as Jᵀ r, and the rest counts only if it is no rounding.
-        g, pulled, r = gradient * self._scales, self._pulled, self._residuals
+        g, pulled, r = self._gradient(gradient), self._pulled, self._residuals
         share = jnp.sum(g * jnp.sign(pulled)) / nonzero(jnp.abs(pulled).sum())
-        rounding = (
-            16
-            * jnp.finfo(self._rows.dtype).eps
-            * jnp.sqrt(self._trace * jnp.sum(r * r))
-        )
+        largest = jnp.sqrt((self._trace + self._whitening.trace) * jnp.sum(r * r))
+        rounding = 16 * jnp.finfo(self._rows.dtype).eps * largest
         rest = g - share * pulled
         rest = jnp.where(jnp.linalg.norm(rest) < rounding * jnp.abs(share), 0, rest)
         damping = damping.astype(self._dtype)
-        rest = rest / damping + last * (self._scales > 0) / nonzero(self._scales)
+        last = last * (self._scales > 0) / nonzero(self._scales)
+        rest = rest / damping + self._whitening.undo_step(last)
         if not self._of_residuals:
             return self._step(inverse(share * pulled + damping * rest))
         return self._step(self._pull(inverse(share * r - self._push(rest))) + rest)
 
     def _step(self, x: Array) -> Array:
         """Returns ``W x``, in the model's precision."""
-        return (x * self._scales).astype(self._rows.dtype)
+        return (self._whitening.step(x) * self._scales).astype(self._rows.dtype)
+
+    def _gradient(self, x: Array) -> Array:
+        """Returns ``Wᵀ x``."""
+        return self._whitening.gradient(x * self._scales)
 
     def _push(self, x: Array) -> Array:
         """Returns ``J W x``."""
@@ -163,15 +168,15 @@ class System:
             return matmul(self._jacobian, x)
         if self._has_only_layers:
             return jax.linear_transpose(self._pull, self._residuals)(x)[0]
-        return self._forward(x * self._scales, self._rows.like)
+        return self._forward(self._step(x), self._rows.like)
 
     def _pull(self, r: Array) -> Array:
-        """Returns ``W Jᵀ r``."""
+        """Returns ``Wᵀ Jᵀ r``."""
         if self._jacobian is not None:
             return matmul(r, self._jacobian)
         if self._has_only_layers:
             return gram.pull(self._parts, self._shapes, r)
-        return self._backward(r, self._rows.like) * self._scales
+        return self._gradient(self._backward(r, self._rows.like))
 
     def _forward(self, x: Array, like: Any) -> Array:
         """Returns ``J x`` by running the model, for a vector over these leaves."""
