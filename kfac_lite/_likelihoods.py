@@ -6,6 +6,7 @@ are, and the cotangent that reaches it is each prediction's weight in the final 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -34,16 +35,19 @@ class Likelihood:
 
     def mark(self, predictions: Array) -> Array:
         """Returns a zero for each prediction."""
+        classes = predictions[..., None] if self.elementwise else predictions
+        return _named_zeros(self.name)(classes)
 
-        # Under vmap, this sum is how the tracer finds the axis of the classes again.
-        def zeros(z: Array) -> Array:
-            nothing = jax.lax.slice_in_dim(jax.lax.stop_gradient(z), 0, 0, axis=-1)
-            return jax.lax.reduce_sum(nothing, (z.ndim - 1,))
 
-        zeros.__name__ = self.name
-        return jax.jit(zeros)(
-            predictions[..., None] if self.elementwise else predictions
-        )
+@functools.cache  # Or each eager call of a loss would compile its mark again.
+def _named_zeros(name: str) -> Callable[[Array], Array]:
+    # Under vmap, this sum is how the tracer finds the axis of the classes again.
+    def zeros(z: Array) -> Array:
+        nothing = jax.lax.slice_in_dim(jax.lax.stop_gradient(z), 0, 0, axis=-1)
+        return jax.lax.reduce_sum(nothing, (z.ndim - 1,))
+
+    zeros.__name__ = name
+    return jax.jit(zeros)
 
 
 def _probabilities(z: Array) -> Array:
