@@ -25,7 +25,6 @@ from kfac_lite.linalg._common import (
     adjoint,
     end_to_end,
     join,
-    matmul,
     nonzero,
     pad,
     pseudo_power,
@@ -210,7 +209,10 @@ def _solve(
     if inverts and x.ndim == 2:
         x = x * x + floor[:, None]
     elif inverts:
-        x = add_diagonal(matmul(adjoint(x), x), floor)
+        # An approximate root has no more digits than the tensor cores do.
+        rough = method in ("auto", "newton_schulz") and not wants_full_precision()
+        x = jnp.matmul(adjoint(x), x, precision="high" if rough else "highest")
+        x = add_diagonal(x, floor)
     return x, kronecker.trace(root)
 
 
