@@ -133,8 +133,9 @@ def race(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
 
 
 def watch(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
-    """Scores each seed of an optimizer with no schedule, until its last target."""
-    end, paces = time.monotonic() + seconds, []
+    """Scores an optimizer with no schedule until its last target, or until a seed has
+    spent its part of the seconds."""
+    paces = []
     curves: list[list[Any]] = []
     for seed in range(1, seeds + 1):
         carry, steps, spent = runner.start(1, seed, {}), 0, 0.0
@@ -144,11 +145,9 @@ def watch(runner: Runner, seeds: int, seconds: float) -> dict[str, Any]:
             carry, took = runner.advance(carry, more)
             steps, spent, score = steps + more, spent + took, runner.score(carry)
             curves[-1].append([spent, _records.number(score)])
-            if score <= min(runner.problem.targets.values()) or time.monotonic() > end:
+            if score <= min(runner.problem.targets.values()) or spent > seconds / seeds:
                 break
         paces.append(spent / steps)
-        if time.monotonic() + spent > end:
-            break
     return {"cells": {"ms a step": 1000 * min(paces)}, "curves": curves}
 
 
