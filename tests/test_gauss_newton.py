@@ -365,6 +365,18 @@ def test_the_best_length_sets_the_damping(bend, length, factor):
     assert [updates[0], state.damping / 1e-9] == pytest.approx([length, factor], 1e-4)
 
 
+def test_the_path_undoes_a_residuals_second_and_third_derivatives():
+    """The root of ``w + e w² + e w³ = 1`` is ``1 - 2 e``, to first order in e."""
+
+    def loss_fn(w, x):
+        return losses.l2_loss(w + 1e-3 * (w**2 + w**3), x).sum()
+
+    w, x = jnp.zeros(1), jnp.ones(1)
+    tx = kfac_lite.gauss_newton(loss_fn, x, damping=1e-9)
+    updates, _ = tx.update(jax.grad(loss_fn)(w, x), tx.init(w), w, batch=x)
+    assert 1 - updates[0] == pytest.approx(2e-3, rel=0.1)
+
+
 @pytest.mark.parametrize("rate", [None, 0.1])
 def test_a_gradient_that_is_not_finite_is_skipped(rate):
     x = normal(4, 3)

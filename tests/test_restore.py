@@ -133,12 +133,12 @@ def test_gauss_newton_goes_on_from_what_a_release_stored(name, version):
     run = kfac_lite.restore(runs.start(tx), stored)
     for field in ("step", "last_update", "rule", "rejected_steps"):
         toys.assert_same(run["state"].fields[field], stored["state"][field])
-    got = runs.trainer(tx)(run, 3, 6)["params"]
+    train = runs.trainer(tx)
     if name == "spring":
-        start = toys.flat(stored["params"])
-        toys.assert_close(toys.flat(got) - start, toys.flat(want) - start, 2e-3)
-    loss = functools.partial(runs.loss_at(2), batch=runs.make_batch(9))
-    assert loss(got) < loss(stored["params"])
+        got, start = (toys.flat(x["params"]) for x in (train(run, 3, 6), stored))
+        toys.assert_close(got - start, toys.flat(want) - start, 2e-3)
+    loss = functools.partial(runs.loss_at(2), batch=runs.make_batch(99))
+    assert loss(train(run, 3, 60)["params"]) < loss(stored["params"]) / 2
 
 
 def test_layers_of_one_shape_get_their_own_eigenbases_and_activity():

@@ -1,5 +1,6 @@
 """Finds a step that lowers the batch's loss, raising the damping until one does."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,7 +21,9 @@ from kfac_lite.linalg._common import nonzero
 _FACTORS = {1.0: 0.1, 0.63: 0.1, 0.4: 0.1, 0.25: 0.1, 0.16: 3.0, 0.1: 10.0}
 # The residuals' second derivative is a finite difference over this part of the step.
 _DIFFERENCE = 0.2
-# The bend may be at most this part of the step.
+# What the bend leaves of their nonlinearity is measured at this length.
+_PROBE = 0.5
+# Each correction may be at most this part of the step.
 _MOST_BEND = 0.5
 _MOST_TRIES = 80
 
@@ -63,12 +66,11 @@ def search(
     radius: Array,
     skipped: Array,
 ) -> Found:
-    """Searches along ``-t v - t² a / 2``, for t up to `longest`.
+    """Searches along the path ``-t v - t² a - t³ b``, for t up to `longest`.
 
-    v is the damped Gauss-Newton direction nearest to `momentum`. The geodesic
-    acceleration a (Transtrum and Sethna, 2012) bends it, to cancel the residuals'
-    second derivative along v. The `relative_size` of t v is at most `radius`, unless
-    the residuals are linear along v, or rounding hides every such step.
+    v is the damped Gauss-Newton direction nearest to `momentum`, and a and b are from
+    `_corrections`. The `relative_size` of t v is at most `radius`, unless the residuals
+    are linear along v, or rounding hides every such step.
 
     `system` holds the diagonal curvature `lacking` as a part of the first `damping`.
     """
@@ -77,7 +79,7 @@ def search(
     # Rounding can spoil a, so the whole step is also tried without it. The length 0
     # gives the loss to compare with, rounded in the same way as the others.
     lengths = jnp.concatenate([lengths, jnp.array([1, longest, 0], dtype)])
-    curved = (lengths**2 / 2).at[-3].set(0)
+    powers = jnp.stack([lengths**2, lengths**3], 1).at[-3].set(0)
     factors = jnp.append(factors, factors[0])
 
     rounding = jnp.finfo(dtype).eps * jnp.abs(objective.model.loss) / 4
@@ -85,24 +87,23 @@ def search(
     def attempt(old: Found) -> Found:
         factor = system.factor(old.damping)
         v = system.solve(factor, old.damping, gradient, (old.tries == 0) * momentum)
-        differences = jnp.array([_DIFFERENCE, -_DIFFERENCE], dtype)
-        moved = rows.map(lambda t: rows.after(t * v)[1], differences)
-        second = moved.sum(0) / _DIFFERENCE**2
-        a = system.fit(factor, jnp.where(jnp.isfinite(second).all(), second, 0))
-        promise, reach, turn = dot(gradient, v) / 2, relative_size(v), relative_size(a)
-        # A bend that is larger than the step itself could lead to another valley.
-        bends = jnp.where(curved * turn < _MOST_BEND * lengths * reach, curved, 0)
+        a, b = _corrections(rows, functools.partial(system.fit, factor), v)
+        promise, reach = dot(gradient, v) / 2, relative_size(v)
+        turns = jnp.stack([relative_size(a), relative_size(b)])
+        # A correction that is larger than the step itself could lead to another valley.
+        small = powers * turns < _MOST_BEND * lengths[:, None] * reach
+        points = jnp.column_stack([lengths, powers * (small & small[:, :1])])
 
-        def along(t: Array, bend: Array) -> Array:
-            return -(t * v + bend * a)
+        def along(point: Array) -> Array:
+            return -(point[0] * v + point[1] * a + point[2] * b)
 
-        def judge(pair: Array) -> Array:
-            step = along(*pair)
+        def judge(point: Array) -> Array:
+            step = along(point)
             loss = rows.after(step)[0]
             return jnp.stack([loss, objective.change(step, loss)])
 
-        losses, changes = rows.map(judge, jnp.stack([lengths, bends], 1)).T
-        free = old.probed | (turn <= jnp.finfo(dtype).eps ** 0.5 * reach)
+        losses, changes = rows.map(judge, points).T
+        free = old.probed | (2 * turns[0] <= jnp.finfo(dtype).eps ** 0.5 * reach)
         allowed = jnp.isfinite(changes) & (free | (lengths * reach <= radius))
         changes = jnp.where(allowed, changes - changes[-1], jnp.inf)[:-1]
         best = changes[:-1].argmin()
@@ -127,7 +128,7 @@ def search(
         lost = jnp.maximum(1 - old.damping / damping, 0) * dot(v, lacking * v) / 2
         promise /= 1 + lost / nonzero(jnp.abs(promise))
         return Found(
-            step=jnp.where(lowers, along(lengths[taken], bends[taken]), old.step),
+            step=jnp.where(lowers, along(points[taken]), old.step),
             loss=jnp.where(lowers, losses[taken], old.loss),
             length=lengths[taken],
             damping=jnp.where(probes, least, after),
@@ -156,3 +157,23 @@ def search(
     )
     start = _sharding.vary(start, _sharding.varying_in((gradient, damping, start)))
     return jax.lax.while_loop(lambda x: ~x.ended, attempt, start)
+
+
+def _corrections(
+    rows: Rows, fit: Callable[[Array], Array], v: Array
+) -> tuple[Array, Array]:
+    """Returns a and b, with which the residuals move in a straight line along the path.
+
+    2 a is the geodesic acceleration (Transtrum and Sethna, 2012), which cancels their
+    second derivative along v, and b cancels most of what is left.
+    """
+
+    def cancelling(x: Array) -> Array:
+        return fit(jnp.where(jnp.isfinite(x).all(), x, 0))
+
+    differences = jnp.array([_DIFFERENCE, -_DIFFERENCE], v.dtype)
+    ahead, behind = rows.map(lambda t: rows.after(t * v)[1], differences)
+    a = cancelling((ahead + behind) / (2 * _DIFFERENCE**2))
+    straight = _PROBE * (behind - ahead) / (2 * _DIFFERENCE)
+    bent = rows.after(-_PROBE * v - _PROBE**2 * a)[1]
+    return a, cancelling((bent - straight) / _PROBE**3)
