@@ -16,7 +16,7 @@ from toys import assert_close, normal
 
 import kfac_lite
 from kfac_lite import losses
-from kfac_lite._gauss_newton import gram, jacobian, rows, whitening
+from kfac_lite._gauss_newton import gram, jacobian, pace, rows, whitening
 from kfac_lite._gauss_newton import step as steps
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -335,7 +335,7 @@ def test_the_metric_is_for_fresh_batches_alone(monkeypatch):
     start = {"w": normal(3, 7) / 2, "b": normal(7) / 2, "v": normal(7, 2) / 2}
 
     def fits(least_identity):
-        monkeypatch.setattr(steps, "_LEAST_IDENTITY", least_identity)
+        monkeypatch.setattr(pace, "LEAST_IDENTITY", least_identity)
         tx = kfac_lite.gauss_newton(regression, x[0])
         step = toys.make_step(tx, regression)
 
@@ -499,8 +499,8 @@ def test_devices_share_the_search_and_find_one_devices_step(way, monkeypatch):
         tx = kfac_lite.gauss_newton(loss_fn, x[:1], axis_name=axis)
         state, grads = tx.init(params), jax.grad(loss_fn)(params, x)
         # After another batch with smooth residuals, the last layer is whitened.
-        pace = state.pace._replace(checksum=jnp.uint32(2), smooth=jnp.ones(()))
-        state = state._replace(pace=pace)
+        seen = state.pace._replace(checksum=jnp.uint32(2), smooth=jnp.ones(()))
+        state = state._replace(pace=seen)
         return lambda x: tx.update(grads, state, params, batch=x)
 
     got, state = on_devices(way, step("data" if "map" in way else None), x)

@@ -33,6 +33,13 @@ NOISE = 4
 # The loss is taken for noise, unless `System.roughness` is below this. Otherwise a
 # plateau would pass for noise, and be damped too much ever to be left.
 SMOOTH = 0.1
+# A network's next direction is the one nearest to this much of the last. After a long
+# step it is less, since little of the last direction is then left to take.
+MOMENTUM, MOMENTUM_PER_REMAINDER = 0.9, 1.3
+# A direction of which less than this could be taken was too long, and is cut down.
+SHORT = 0.25
+# The factors of K-FAC's metric are at least this share of the identity.
+LEAST_IDENTITY = 0.1
 
 
 class Pace(NamedTuple):
@@ -90,6 +97,32 @@ class Pace(NamedTuple):
         shortened = jnp.maximum(STEADY / (1 - self.shortening), 1)
         least = NOISE * noise / nonzero(weights) * shortened**2
         return least * jnp.exp(-TRUST * self.gain)
+
+    def restraint(self, fresh: Array, least: Array) -> tuple[Array, Array, Array]:
+        """Returns a step's `momentum`, its longest length and its `Request.identity`.
+
+        All three are for slow progress. They give way to the plain Gauss-Newton step,
+        as far as recent steps have each gained on the next batch.
+
+        Args:
+            fresh: Whether the batch is new.
+            least: The least damping, as a share of the step's own.
+        """
+        quick = fresh * self.gain.clip(0, 1)
+        # K-FAC's metric would fit noise, or a fixed batch, with a rougher function. So
+        # it is for fresh batches, and leaves no direction with under the least damping.
+        identity = jnp.maximum(quick, jnp.sqrt(least)).clip(LEAST_IDENTITY, 1)
+        return (
+            self.momentum * (1 - quick),
+            jnp.where(fresh, jnp.maximum(1 - self.shortening, quick), 1),
+            jnp.where(fresh, identity, 1),
+        )
+
+    def stepped(self, checksum: Array, length: Array, smooth: Array) -> "Pace":
+        """Remembers a step of this length, on the batch with this checksum."""
+        momentum = jnp.minimum(MOMENTUM, MOMENTUM_PER_REMAINDER * (1 - length))
+        momentum /= jnp.maximum(length, SHORT)
+        return self._replace(checksum=checksum, momentum=momentum, smooth=smooth)
 
 
 def checksum(arrays: Sequence[Any], axes: Sequence[Hashable]) -> Array:

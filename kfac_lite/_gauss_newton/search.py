@@ -59,6 +59,7 @@ def search(
     objective: Objective,
     lacking: Array,
     relative_size: Callable[[Array], Array],
+    *,
     momentum: Array,
     damping: Array,
     least: Array,
@@ -76,8 +77,8 @@ def search(
     """
     gradient, dtype = objective.gradient, damping.dtype
     lengths, factors = jnp.array([*_FACTORS.items()], dtype).T
-    # Rounding can spoil a, so the whole step is also tried without it. The length 0
-    # gives the loss to compare with, rounded in the same way as the others.
+    # Rounding can spoil a and b, so the whole step is also tried without them. The
+    # length 0 gives the loss to compare with, rounded in the same way as the others.
     lengths = jnp.concatenate([lengths, jnp.array([1, longest, 0], dtype)])
     powers = jnp.stack([lengths**2, lengths**3], 1).at[-3].set(0)
     factors = jnp.append(factors, factors[0])

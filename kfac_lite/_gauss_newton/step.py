@@ -22,14 +22,6 @@ from kfac_lite._transformation import diagnostics
 from kfac_lite._transformation.state import saturating_add
 from kfac_lite.linalg._common import nonzero, safe_sqrt
 
-# A network's next direction is the one nearest to this much of the last. After a long
-# step it is less, since little of the last direction is then left to take.
-MOMENTUM, _MOMENTUM_PER_REMAINDER = 0.9, 1.3
-# A step that is shorter than this went too far, and so hands on less of its direction.
-_SHORT = 0.25
-# K-FAC's factors are at least this share of the identity.
-_LEAST_IDENTITY = 0.1
-
 
 class Hyperparameters(NamedTuple):
     """A `damping` of 0 is to be chosen on the first step."""
@@ -117,7 +109,8 @@ def levenberg_marquardt(
     roots = source.spread(metric.roots(sizes, squares))
 
     # Each parameter of a curve has a role of its own, so the largest change counts.
-    is_curve = len(sizes) == len(gradient)
+    weights = gradient.keys() - sizes
+    is_curve = not weights
     norm_of = functools.partial(jnp.linalg.norm, ord=jnp.inf if is_curve else 2)
     here = roots * source.join(params)
 
@@ -142,22 +135,13 @@ def levenberg_marquardt(
     for_noise = paced.least_damping(noise, dot(here, here) / len(given))
     least = jnp.maximum(least, fresh * for_noise).astype(dtype)
     damping = jnp.maximum(jnp.where(state.damping > 0, state.damping, mean), least)
-
-    # Momentum, short steps and K-FAC's metric are all for slow progress. They give way
-    # to the plain step, as far as recent steps have each gained on the next batch.
-    quick = fresh * paced.gain.clip(0, 1)
-    longest = jnp.where(fresh, jnp.maximum(1 - paced.shortening, quick), 1)
-    of_last = paced.momentum * (1 - quick)
-    # That metric would fit noise, or a fixed batch, with a rougher function. So it is
-    # only for fresh batches, and leaves no direction with under the least damping.
-    identity = jnp.maximum(quick, jnp.sqrt(least / damping))
-    identity = jnp.where(fresh, identity.clip(_LEAST_IDENTITY, 1), 1)
+    of_last, longest, identity = paced.restraint(fresh, least / damping)
 
     # The diagonal curvature that the Jacobian lacks joins the damping, in the metric.
     lacking = source.spread({i: batch.penalties.get(i, 0) for i in gradient})
     lacking += objective.excess_curvature
     scales = moves / jnp.hypot(roots, safe_sqrt(lacking / damping))
-    system = System(source, scales, Request(gradient.keys() - sizes, identity))
+    system = System(source, scales, Request(weights, identity))
     smooth = jax.lax.cond(
         fresh & (paced.seen == 1),
         lambda: (system.roughness() < pace.SMOOTH).astype(paced.smooth.dtype),
@@ -184,25 +168,21 @@ def levenberg_marquardt(
         objective,
         lacking,
         relative_size,
-        -of_last * last * source.spread({i: i not in sizes for i in gradient}),
-        jnp.maximum(damping, system.least),
-        jnp.maximum(least, system.least),
-        longest,
-        radius,
-        ~usable | ended,
+        momentum=-of_last * last * source.spread({i: i in weights for i in gradient}),
+        damping=jnp.maximum(damping, system.least),
+        least=jnp.maximum(least, system.least),
+        longest=longest,
+        radius=radius,
+        skipped=~usable | ended,
     )
 
     status = jnp.where(ended, state.outcome.status, _status(found, loss))
     status = jnp.where(usable, status, diagnostics.NON_FINITE_DATA)
-    momentum = jnp.minimum(MOMENTUM, _MOMENTUM_PER_REMAINDER * (1 - found.length))
-    momentum /= jnp.maximum(found.length, _SHORT)
     step = _sharding.shard_like(source.split(found.step), state.last_update)
     kept = {
         "last_update": step,
         "metric": sizes,
-        "pace": paced._replace(
-            checksum=batch.checksum, momentum=momentum, smooth=smooth
-        ),
+        "pace": paced.stepped(batch.checksum, found.length, smooth),
         "rule": state.with_damping(
             jnp.where(found.lowers, found.damping, damping)
         ).rule,
