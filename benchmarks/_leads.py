@@ -109,7 +109,8 @@ def steps_needed(row: Mapping[str, Any], target: float) -> Lead:
     """Returns a peer's steps to `target`. With stale schedules, it may need fewer."""
     scores, runs = curve(row), row["tuning"]
     steps, bound = steps_to(scores, target)
-    if any(n and is_stale(runs, n, tuned(runs)) for n in bracket(scores, target)):
+    lengths = [int(steps)] if bound == "over " else bracket(scores, target)
+    if any(n and is_stale(runs, n, tuned(runs)) for n in lengths):
         bound = "about " if bound == "over " else "under "
     return Lead(steps, bound)
 
