@@ -160,9 +160,15 @@ def test_a_small_jacobian_gives_the_same_step(name, examples, monkeypatch):
 
 
 @pytest.fixture
-def whitened(monkeypatch):
+def any_layer(monkeypatch):
+    """Lets every dense layer have K-FAC's metric, however small the problem is."""
+    monkeypatch.setattr(whitening, "_WIDTH_RATIO", 0.1)
+    monkeypatch.setattr(whitening, "_FEWEST_PLACES", 1)
+
+
+@pytest.fixture
+def whitened(any_layer, monkeypatch):
     """Gives K-FAC's metric to the step with a rate, which is a plain solve."""
-    monkeypatch.setattr(whitening, "_RESIDUALS_PER_COLUMN", 0)
     monkeypatch.setattr(steps, "Request", lambda: whitening.Request(range(9), 0.2))
 
 
@@ -330,25 +336,30 @@ def test_without_a_rate_the_loss_never_rises_and_ends_at_rounding():
     assert np.all(np.diff(history) < 1e-30) and history[-1] < 1e-25
 
 
-def test_the_metric_is_for_fresh_batches_alone(monkeypatch):
-    x = normal(60, 64, 3)
-    start = {"w": normal(3, 7) / 2, "b": normal(7) / 2, "v": normal(7, 2) / 2}
+@pytest.mark.parametrize("predict", [burgers, network])
+def test_the_metric_is_for_derivatives_on_fresh_batches(predict, monkeypatch):
+    monkeypatch.setattr(whitening, "_WIDTH_RATIO", 1)
+    x = normal(20, 64, 3)
+    start = parameters_of(network, x[0])
+
+    def loss_fn(p, x):
+        return losses.l2_loss(predict(p, x) - jnp.sin(predict(start, 2 * x))).mean()
 
     def fits(least_identity):
         monkeypatch.setattr(pace, "LEAST_IDENTITY", least_identity)
-        tx = kfac_lite.gauss_newton(regression, x[0])
-        step = toys.make_step(tx, regression)
+        tx = kfac_lite.gauss_newton(loss_fn, x[0])
+        step = toys.make_step(tx, loss_fn)
 
         @jax.jit
         def fit(x):
             carry = start, tx.init(start)
             return lax.scan(lambda c, x: (step(*c, x), None), carry, x)[0][0]
 
-        return toys.flat(fit(x)), toys.flat(fit(x[np.zeros(60, int)]))
+        return toys.flat(fit(x)), toys.flat(fit(x[np.zeros(20, int)]))
 
     (fresh, fixed), (plain_fresh, plain_fixed) = fits(0.1), fits(1)
-    assert np.array_equal(fixed, plain_fixed)
-    assert np.abs(fresh - plain_fresh).max() > 0.01
+    assert_close(fixed, plain_fixed, 1e-9)
+    assert (np.abs(fresh - plain_fresh).max() > 1e-3) == (predict is burgers)
 
 
 @pytest.mark.parametrize(
@@ -486,8 +497,7 @@ def test_devices_share_the_rows_of_a_centred_model(way, examples):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_devices_share_the_search_and_find_one_devices_step(way, monkeypatch):
-    monkeypatch.setattr(whitening, "_RESIDUALS_PER_COLUMN", 0)
+def test_devices_share_the_search_and_find_one_devices_step(way, any_layer):
     x = normal(16, 3)
     params = parameters_of(network, x) | {"gain": jnp.array(2.0)}
 

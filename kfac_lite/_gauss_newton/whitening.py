@@ -17,7 +17,7 @@ from kfac_lite import linalg
 from kfac_lite._blocks import kronecker
 from kfac_lite._gauss_newton import jacobian
 from kfac_lite._gauss_newton.gram import Part
-from kfac_lite._gauss_newton.rows import Rows
+from kfac_lite._gauss_newton.rows import Rows, size
 from kfac_lite.linalg._common import (
     add_diagonal,
     end_to_end,
@@ -27,9 +27,12 @@ from kfac_lite.linalg._common import (
     pad,
 )
 
-# With fewer residuals than this for each column of a factor, the metric would cost
-# about as much as the solve itself. Such a layer is left as it is.
-_RESIDUALS_PER_COLUMN = 8
+# A layer is left as it is unless the system is this many times as wide as its factors.
+# Otherwise the metric would cost about as much as the solve itself.
+_WIDTH_RATIO = 8
+# The metric pays where a residual runs the layers several times, as a derivative does.
+# A plain regression gains nothing by it, and extrapolates worse.
+_FEWEST_PLACES = 2
 
 
 class Request(NamedTuple):
@@ -86,8 +89,9 @@ def whiten(
     A layer is whitened only while all its `scales` are 1. Otherwise P would move an
     entry that is frozen, or distort the curvature of a prior.
     """
-    chosen = {i: x for i, x in enumerate(parts) if _suits(x, request, source.count)}
-    if not chosen:
+    widest = min(source.count, size(source.like)) // _WIDTH_RATIO
+    chosen = {i: x for i, x in enumerate(parts) if _suits(x, request, widest)}
+    if all(x.places < _FEWEST_PLACES for x in chosen.values()):
         return parts, Whitening()
     blocks, rows = zip(*((x.block, x.rows()) for x in chosen.values()))
     padded = [max(max(x.dims) for x in blocks)] * 2
@@ -112,13 +116,13 @@ def whiten(
     return parts, Whitening(places, roots, inverses, (traces / identity**2).sum() / 2)
 
 
-def _suits(part: Part, request: Request, residuals: int) -> bool:
+def _suits(part: Part, request: Request, widest: int) -> bool:
     block = part.block
     return (
         block.kind == "dense"
         and all(i in request.leaves for i in block.leaves)
         and not (part.pull or block.is_complex)
-        and max(block.dims) * _RESIDUALS_PER_COLUMN <= residuals
+        and max(block.dims) <= widest
     )
 
 
