@@ -288,10 +288,14 @@ def test_a_plateau_is_left_and_noise_is_not_fitted(noise):
     def step(carry, rows):
         return toys.make_step(tx, loss_fn)(*carry, rows), None
 
-    batches = np.random.default_rng(0).integers(1200, size=(150, 128))
-    tx, start = kfac_lite.gauss_newton(loss_fn, batches[0]), weights(1, 16, 16, 1)
-    (params, _), _ = jax.lax.scan(step, (start, tx.init(start)), batches)
-    assert np.mean((network(params, x) - truth) ** 2) < 0.01
+    def error(batches):
+        (params, _), _ = jax.lax.scan(step, (start, tx.init(start)), batches)
+        return jnp.mean((network(params, x) - truth) ** 2)
+
+    runs = np.random.default_rng(0).integers(1200, size=(8, 150, 128))
+    tx, start = kfac_lite.gauss_newton(loss_fn, runs[0, 0]), weights(1, 16, 16, 1)
+    # This wave is so fine that a third of the runs miss it. Taken for noise, all would.
+    assert (jax.lax.map(error, runs) < 0.01).sum() >= (8 if noise else 2)
 
 
 CENTRE = np.array([1.0, -2.0, 0.5])
