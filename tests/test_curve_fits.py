@@ -292,10 +292,10 @@ def test_a_plateau_is_left_and_noise_is_not_fitted(noise):
         (params, _), _ = jax.lax.scan(step, (start, tx.init(start)), batches)
         return jnp.mean((network(params, x) - truth) ** 2)
 
-    runs = np.random.default_rng(0).integers(1200, size=(8, 150, 128))
+    runs = np.random.default_rng(0).integers(1200, size=(24, 150, 128))
     tx, start = kfac_lite.gauss_newton(loss_fn, runs[0, 0]), weights(1, 16, 16, 1)
-    # This wave is so fine that a third of the runs miss it. Taken for noise, all would.
-    assert (jax.lax.map(error, runs) < 0.01).sum() >= (8 if noise else 2)
+    # A third of the runs miss a wave so fine. Taken for noise, nearly all would.
+    assert (jax.lax.map(error, runs) < 0.01).sum() >= (24 if noise else 8)
 
 
 CENTRE = np.array([1.0, -2.0, 0.5])
